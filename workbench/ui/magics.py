@@ -1,0 +1,46 @@
+"""`%load_ext workbench` and its cell magic, `%%nvprof`."""
+
+import ast
+import keyword
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.display import display
+
+from ..profiling import profile
+
+
+def load_ipython_extension(shell: InteractiveShell) -> None:
+    def nvprof(line: str, cell: str) -> None:
+        """%%nvprof [NAME]: runs the cell, shows where the time went, and keeps that as NAME."""
+        name = line.partition("#")[0].strip()
+        if name and (not name.isidentifier() or keyword.iskeyword(name)):
+            raise UsageError(f"%%nvprof takes one variable name or nothing, not {name!r}")
+        result = None
+        try:
+            with profile() as result:
+                value = _run(shell, cell)
+            if value is not None and not cell.rstrip().endswith(";"):
+                display(value)
+        finally:
+            if result is not None:  # what ran before an error or Ctrl-C is still worth seeing
+                if name:
+                    shell.user_ns[name] = result
+                display(result)
+
+    shell.register_magic_function(nvprof, "cell")
+
+
+def _run(shell: InteractiveShell, cell: str) -> object:
+    """Runs a cell in the user's namespace, and returns the value of its last expression."""
+    source = shell.transform_cell(cell)
+    filename = shell.compile.cache(source, shell.execution_count)  # lets tracebacks quote the cell
+    tree = ast.parse(source, filename)
+    last: ast.expr = ast.Constant(None, lineno=1, col_offset=0)
+    if tree.body and isinstance(statement := tree.body[-1], ast.Expr):
+        last = statement.value
+        tree.body.pop()
+    exec(compile(tree, filename, "exec"), shell.user_global_ns, shell.user_ns)
+    return eval(
+        compile(ast.Expression(last), filename, "eval"), shell.user_global_ns, shell.user_ns
+    )
