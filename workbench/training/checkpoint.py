@@ -1,0 +1,61 @@
+"""The checkpoint file: safetensors, with a JSON description in its metadata.
+
+Nothing in a file is ever executed. safetensors checks every size in the header against the length
+of the file, so reading one takes memory in proportion to that length, whatever it claims.
+"""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from workbench.training.optimizers import OPTIMIZERS, Optimizer
+
+FORMAT = "workbench"
+VERSION = "1"
+
+Arrays = dict[str, np.ndarray]
+
+
+def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arrays) -> None:
+    """Replaces the file in one step: a crash leaves the old checkpoint or the new one."""
+    path = Path(path).resolve()
+    text = json.dumps(description, default=_encode)
+    with TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        # safetensors writes an array's memory as it lies, whatever its strides.
+        arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        save_file(arrays, draft, {"format": FORMAT, "version": VERSION, "description": text})
+        with draft.open("r+b") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise ValueError("another program wrote it")
+            if metadata["version"] != VERSION:
+                raise ValueError(f"its format is version {metadata['version']}; upgrade Workbench")
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise ValueError(f"it is not a whole safetensors file ({error})") from error
+    return json.loads(metadata["description"], object_hook=_decode), arrays
+
+
+def _encode(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Optimizer):
+        raise TypeError(f"a checkpoint cannot hold {value!r}")
+    return {"class": type(value).__name__, **asdict(value)}
+
+
+def _decode(fields: dict[str, Any]) -> Any:
+    return OPTIMIZERS[fields.pop("class")](**fields) if "class" in fields else fields
