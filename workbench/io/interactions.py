@@ -1,0 +1,141 @@
+"""Who interacted with what, and the two ways of holding some of it out."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+Ids = Sequence[Any] | np.ndarray | pd.Index
+
+
+class Interactions:
+    """A users x items matrix of ones, with the id of every row and column.
+
+    `matrix` is canonical CSR: float32, sorted indices, no repeats. Any nonzero entry of the
+    matrix given counts as one interaction. `titles`, if known, is a Series indexed by item id.
+    """
+
+    def __init__(
+        self,
+        matrix: Any,
+        users: Ids | None = None,
+        items: Ids | None = None,
+        titles: pd.Series | None = None,
+    ) -> None:
+        given = sparse.csr_array(matrix)
+        if not np.isfinite(given.data).all():
+            raise ValueError("the matrix holds NaN or infinity; use 0 for no interaction")
+        if not (given.has_canonical_format and given.data.all()):
+            given = given.astype(bool, copy=True)
+            given.sum_duplicates()
+            given.eliminate_zeros()
+        indices, indptr = (np.asarray(part, np.int32) for part in (given.indices, given.indptr))
+        ones = np.ones(given.nnz, np.float32)
+        self.matrix = sparse.csr_array((ones, indices, indptr), shape=given.shape)
+        self.users = _index(users, given.shape[0], "user")
+        self.items = _index(items, given.shape[1], "item")
+        self.titles = titles
+        self._times_split = 0
+
+    def __repr__(self) -> str:
+        users, items = self.matrix.shape
+        return f"Interactions({users:,} users, {items:,} items, {self.matrix.nnz:,} pairs)"
+
+    def split(self, fraction: float = 0.2, seed: int = 0) -> tuple["Interactions", "Interactions"]:
+        """(train, test), with the same rows and columns and `fraction` of the pairs in test.
+
+        A pair's side depends only on its two ids and the seed, so it stays put when data is added
+        or reordered. Items left with no training pair are dropped from both.
+        """
+        if not 0 < fraction < 1:
+            raise ValueError(f"fraction must lie between 0 and 1, not {fraction!r}")
+        # A part that is split again needs fresh hashes: its own are no longer uniform.
+        salt = f"{seed}:{self._times_split}:" if seed or self._times_split else ""
+        # The last digit leads, so that 0.2 means the hashes that end in 0 or 1.
+        rest, digit = np.divmod(self._hash_pairs(salt), 10)
+        held_out = (digit + rest / (2**32 // 10 + 1)) / 10 < fraction
+        if held_out.all() or not held_out.any():
+            raise ValueError(
+                f"every pair of {self} fell on one side: too few pairs, or they were already "
+                f"split with seed={seed} (try another)"
+            )
+        train, test = _partition(self.matrix, held_out)
+        catalogue = _used_columns(train)
+        return self._part(train, self.users, catalogue), self._part(test, self.users, catalogue)
+
+    def split_users(
+        self, n_validation: int, n_test: int, seed: int = 0
+    ) -> tuple["Interactions", "GivenAndScored", "GivenAndScored"]:
+        """The Mult-VAE protocol: train, (given, scored) to validate, (given, scored) to test.
+
+        Held-out users are unseen in training. Of each one's items in the training catalogue, a
+        fifth (rounded down) is scored and the rest is given to the model.
+        """
+        if min(n_validation, n_test) < 0 or n_validation + n_test >= len(self.users):
+            raise ValueError(
+                f"cannot hold out {n_validation} + {n_test} of {len(self.users)} users "
+                "and leave some to train on"
+            )
+        rng = np.random.default_rng(seed)
+        groups = np.split(rng.permutation(len(self.users)), [n_validation, n_validation + n_test])
+        validation_rows, test_rows, train_rows = map(np.sort, groups)
+        train = self.matrix[train_rows]
+        catalogue = _used_columns(train)
+
+        def hold_out(rows: np.ndarray) -> GivenAndScored:
+            matrix = self.matrix[rows]
+            known = catalogue[matrix.indices]
+            matrix = _partition(matrix, known)[1]
+            counts = np.diff(matrix.indptr)
+            row = np.repeat(np.arange(len(rows)), counts)
+            rank = np.lexsort((rng.random(matrix.nnz), row)) - matrix.indptr[row]
+            given, scored = _partition(matrix, rank < counts[row] // 5)
+            users = self.users[rows]
+            return self._part(given, users, catalogue), self._part(scored, users, catalogue)
+
+        training = self._part(train, self.users[train_rows], catalogue)
+        return training, hold_out(validation_rows), hold_out(test_rows)
+
+    def _part(self, matrix: Any, users: pd.Index, catalogue: np.ndarray) -> "Interactions":
+        part = Interactions(matrix[:, catalogue], users, self.items[catalogue], self.titles)
+        part._times_split = self._times_split + 1
+        return part
+
+    def _hash_pairs(self, salt: str) -> np.ndarray:
+        """The first four bytes of SHA-256 of "user:item", for every stored pair."""
+        items = np.array([str(item).encode() for item in self.items], dtype=object)
+        hashes = np.empty(self.matrix.nnz, np.uint32)
+        for user, start, stop in zip(self.users, self.matrix.indptr, self.matrix.indptr[1:]):
+            prefix = f"{salt}{user}:".encode()
+            row = items[self.matrix.indices[start:stop]].tolist()
+            digests = b"".join([sha256(prefix + item).digest() for item in row])
+            hashes[start:stop] = np.frombuffer(digests, ">u4")[::8]
+        return hashes
+
+
+GivenAndScored = tuple[Interactions, Interactions]
+
+
+def _index(ids: Ids | None, size: int, name: str) -> pd.Index:
+    index = pd.Index(range(size) if ids is None else ids, name=name)
+    if len(index) != size or not index.is_unique:
+        raise ValueError(f"the matrix needs {size} distinct {name} ids; got {index.nunique()}")
+    return index
+
+
+def _partition(matrix: Any, mask: np.ndarray) -> tuple[Any, Any]:
+    """The stored entries where the mask is false, and those where it is true."""
+    parts = matrix.copy(), matrix.copy()
+    for part, kept in zip(parts, (~mask, mask)):
+        part.data *= kept
+        part.eliminate_zeros()
+    return parts
+
+
+def _used_columns(matrix: Any) -> np.ndarray:
+    used = np.zeros(matrix.shape[1], bool)
+    used[matrix.indices] = True
+    return used

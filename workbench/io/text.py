@@ -1,0 +1,137 @@
+"""What every reader needs for text: where a table starts, and cells as numbers or as ids."""
+
+import csv
+import re
+import statistics
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+ENCODING = "utf-8-sig"
+GAPS = {"", "?", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL"}
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[-+]?[iI]nf|NaN|nan|NA|\?")
+# No leading zeros: "007" is a name. The exponent is how the UCR archive writes its labels.
+PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+(e[-+]\d\d)?)?")
+# "1,234" might be a thousand, so it is no evidence either way.
+DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a delimited file is written, as its first lines show."""
+
+    separator: str | None  # None: runs of spaces
+    decimal: str
+    skipped: int  # lines above the table
+    rows: list[list[str]]  # the table's first rows, header included
+
+    @property
+    def starts_with_names(self) -> bool:
+        """Whether the first row has text above a column of numbers."""
+        return any(
+            top not in GAPS and not is_number(top) and below and all(map(is_number, below))
+            for top, *below in zip(*self.rows)
+        )
+
+
+def find_layout(path: Path) -> Layout:
+    with path.open(encoding=ENCODING) as file:
+        lines = [line.removeprefix("# ").rstrip("\n") for line in islice(file, 50)]
+    unquoted = [re.sub(r'"[^"]*"', "x", line) for line in lines if line.strip()]
+    uses = {mark: sum(mark in line for line in unquoted) for mark in ("::", "\t", ";", ",", "|")}
+    commonest = max(uses, key=uses.__getitem__)
+    separator = commonest if 2 * uses[commonest] >= len(unquoted) else None
+
+    rows = {number: split(line, separator) for number, line in enumerate(lines)}
+    filled = {number: [*filter(None, row)] for number, row in rows.items() if any(row)}
+    if not filled:
+        raise ValueError("the file is empty")
+    # Titles and export details are short rows of words; a short row of numbers is data.
+    width = statistics.median_low(map(len, filled.values()))
+    start = next(
+        number
+        for number, cells in filled.items()
+        if 2 * len(cells) > width or 2 * sum(map(is_number, cells)) > len(cells)
+    )
+    table = [rows[number] for number in filled if number >= start]
+    commas = any(DECIMAL_COMMA.fullmatch(cell) for row in table for cell in row)
+    return Layout(separator, "," if commas else ".", start, table)
+
+
+def split(line: str, separator: str | None) -> list[str]:
+    if '"' in line and separator != "::":
+        cells = next(csv.reader([line], delimiter=separator or " ", skipinitialspace=True))
+    else:
+        cells = line.split(separator)
+    return [cell.strip() for cell in cells]
+
+
+def is_number(cell: Any) -> bool:
+    return bool(NUMBER.fullmatch(str(cell).strip()))
+
+
+def simplify(name: Any) -> str:
+    """A column's name without its spelling: "User ID", "user_id" and "userId" are all "userid"."""
+    return re.sub(r"[\W_]", "", str(name)).casefold()
+
+
+def locate(choice: str | int, names: Sequence[Any]) -> int:
+    """The position of the column that the user chose by name or by position."""
+    if isinstance(choice, int) and -len(names) <= choice < len(names):
+        return choice % len(names)
+    for spelling in (str, simplify):
+        if spelling(choice) in (spelt := [spelling(name) for name in names]):
+            return spelt.index(spelling(choice))
+    raise ValueError(f"there is no column {choice!r} among {sample(names)}")
+
+
+def sample(values: Sequence[Any]) -> str:
+    return ", ".join(map(repr, values[:8])) + (", ..." if len(values) > 8 else "")
+
+
+def to_numbers(cells: Iterable[Any], where: str, decimal: str = ".") -> np.ndarray:
+    """Cells as float64, with NaN for gaps."""
+    swap = str.maketrans(",.", ".,") if decimal == "," else {}
+    numbers = []
+    for cell in cells:
+        text = str(cell).strip() if pd.notna(cell) else ""
+        try:
+            numbers.append(np.nan if text in GAPS else float(text.translate(swap)))
+        except ValueError:
+            raise ValueError(
+                f"{where} holds {text[:40]!r}, which is not a number written like 1234{decimal}5"
+            ) from None
+    return np.array(numbers)
+
+
+def to_ids(cells: Iterable[str], where: str) -> np.ndarray:
+    """Text as int64 if all of it is plainly whole numbers, else as text."""
+    texts = [cell.strip() for cell in cells]
+    if all(map(PLAIN_NUMBER.fullmatch, texts)):
+        numbers = [Decimal(text) for text in texts]
+        if all(abs(number) < 2**63 and number % 1 == 0 for number in numbers):
+            return np.array([int(number) for number in numbers], np.int64)
+    words = [text for text in texts if not is_number(text)]
+    if words and (len(words) == 1 < len(texts) - 1 or "total" in words[-1].casefold().split()):
+        message = f"{where} holds {words[-1]!r}; if that row is a heading or a total, remove it"
+        warnings.warn(message, stacklevel=2)
+    return np.array(texts, dtype=object)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Puts the file's name on whatever is wrong with it."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path.name} is not UTF-8 text; save it as 'CSV UTF-8'") from error
+    except (ValueError, EOFError, csv.Error) as error:
+        raise ValueError(f"{path.name}: {error}") from error
