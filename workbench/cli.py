@@ -1,0 +1,62 @@
+"""The `workbench` command."""
+
+import argparse
+import shutil
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import workbench
+from workbench.resources import resource_dir
+
+TOUR = "00_tour.ipynb"
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="workbench", description="GPU experiments in JupyterLab.")
+    parser.add_argument("--version", action="version", version=workbench.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("devices", help="list the devices, and say why any is unusable")
+    lab = commands.add_parser(
+        "lab",
+        help="copy the tutorials to a folder and open JupyterLab there",
+        epilog="Other options go to JupyterLab; write them as --port=8890.",
+    )
+    lab.add_argument("folder", nargs="?", type=Path, default="workbench-notebooks", metavar="DIR")
+    options, extra = parser.parse_known_args(arguments)
+    if options.command == "lab":
+        open_lab(options.folder.expanduser().resolve(), extra)
+    elif extra:
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    else:
+        print_devices()
+
+
+def print_devices() -> None:
+    for row in workbench.devices().itertuples():
+        print(f"{row.device:<8}{'usable' if row.usable else 'not usable':<12}{row.model}".rstrip())
+        if row.note:
+            print(f"{'':<8}{row.note}")
+
+
+def open_lab(folder: Path, jupyter_options: Sequence[str]) -> None:
+    if not find_spec("jupyterlab"):
+        sys.exit('workbench: JupyterLab is not installed; run: pip install "jupyterlab>=4.4,<5"')
+    try:
+        copy_tutorials(folder)
+    except OSError as error:
+        sys.exit(f"workbench: cannot put the tutorials in {folder}: {error}")
+    from jupyterlab.labapp import LabApp
+
+    # JupyterLab's own defaults stand: it listens on localhost and asks for its token.
+    start = [f"--ServerApp.root_dir={folder}", f"--LabApp.default_url=/lab/tree/{TOUR}"]
+    LabApp.launch_instance([*start, *jupyter_options])
+
+
+def copy_tutorials(folder: Path) -> None:
+    """Copies those that are missing, so that nobody's edits are lost."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for tutorial in resource_dir("notebooks").glob("*.ipynb"):
+        if not (folder / tutorial.name).exists():
+            shutil.copyfile(tutorial, folder / tutorial.name)
