@@ -8,9 +8,9 @@ from contextlib import ExitStack, contextmanager
 
 import pandas as pd
 
-from ..runtime import cpu
-from . import cupti
-from .table import EVENT_COLUMNS, Profile, summarize
+from workbench.profiling import cupti
+from workbench.profiling.table import EVENT_COLUMNS, Profile, summarize
+from workbench.runtime import cpu
 
 _open = threading.Lock()
 

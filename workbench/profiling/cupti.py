@@ -13,8 +13,8 @@ import numba
 import numpy as np
 import pandas as pd
 
-from .records import API_KINDS, GPU_KINDS, RECORD, decode, to_events
-from .table import EVENT_COLUMNS
+from workbench.profiling.records import API_KINDS, GPU_KINDS, RECORD, decode, to_events
+from workbench.profiling.table import EVENT_COLUMNS
 
 _BUFFER_BYTES = 8 << 20
 _FORCED_FLUSH = 1
