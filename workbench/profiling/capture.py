@@ -10,7 +10,7 @@ import pandas as pd
 
 from workbench.profiling import cupti
 from workbench.profiling.table import EVENT_COLUMNS, Profile, summarize
-from workbench.runtime import cpu
+from workbench.runtime import DeviceError, cpu
 
 _open = threading.Lock()
 
@@ -51,7 +51,7 @@ def _gpu_recording(device: str | None) -> cupti.Recording | None:
     if cuda := cupti.driver():
         return cupti.Recording(cuda)
     if device:
-        raise RuntimeError("There is no NVIDIA driver or GPU to profile. wb.devices() says more.")
+        raise DeviceError("There is no NVIDIA driver or GPU to profile. wb.devices() says more.")
     return None
 
 

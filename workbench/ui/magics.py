@@ -7,7 +7,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
-from ..profiling import profile
+from workbench.profiling import profile
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:

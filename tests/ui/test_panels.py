@@ -1,0 +1,140 @@
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+import scipy.sparse
+from IPython.display import DisplayHandle
+
+import workbench as wb
+from workbench.ui import live
+
+ENDLESS = 10**9
+TRAIN, TEST = wb.Interactions(scipy.sparse.random(80, 50, 0.3, random_state=0)).split(0.2)
+
+
+@pytest.fixture
+def model(device):
+    yield wb.Autoencoder(hidden=32, batch_size=32, device=device)
+    for thread in workers():
+        thread.join(10)
+    assert not workers()
+
+
+def workers():
+    return [thread for thread in threading.enumerate() if thread.name == "workbench-panel"]
+
+
+def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def endless_panel(model):
+    panel = wb.ui.TrainingPanel(model, TRAIN, epochs=ENDLESS)
+    panel.start()
+    until(lambda: len(model.history) > 2)
+    return panel
+
+
+def test_the_panel_trains_the_given_model_as_fit_would(model):
+    twin = wb.Autoencoder(**model.get_settings()).fit(TRAIN, epochs=6)
+    panel = wb.ui.TrainingPanel(model, TRAIN, validation=TEST, epochs=3)
+    empty = panel.picture.value
+    for _ in range(2):
+        panel.start()
+        panel.wait()
+    np.testing.assert_allclose(model.history.loss, twin.history.loss, rtol=1e-3, equal_nan=False)
+    assert "Finished" in panel.status.value and "epoch 6" in panel.status.value
+    assert panel.picture.value != empty
+    assert repr(panel) == "<TrainingPanel>"
+
+
+def test_the_rate_changes_in_flight_and_other_settings_restart(model):
+    panel = endless_panel(model)
+    first_epoch = model.history.iloc[0]
+    panel.controls["lr"].value = 0.001
+    assert model.optimizer.lr == 0.001
+    assert model.history.iloc[0].equals(first_epoch)
+
+    panel.controls["optimizer"].value = "SGD"
+    until(lambda: "Optimiser changed: restarted" in panel.status.value)
+    panel.stop()
+    panel.wait()
+    assert (model.optimizer.rule, model.optimizer.lr) == ("sgd", 0.001)
+    assert "Stopped" in panel.status.value
+
+
+def test_a_change_while_idle_spares_the_model_until_start(model):
+    panel = wb.ui.TrainingPanel(model.fit(TRAIN, epochs=5), TRAIN, epochs=2)
+    panel.controls["hidden"].value = 16
+    assert "new weights" in panel.status.value and len(model.history) == 5
+    panel.start()
+    panel.wait()
+    assert model.get_parameters()["b1"].shape == (16,) and len(model.history) == 2
+
+
+def test_fast_clicks_and_a_rerun_cell_leave_one_loop(model):
+    panel = endless_panel(model)
+    for _ in range(50):
+        panel.stop()
+        panel.start()
+        panel.start()
+    assert panel.running
+    rerun = wb.ui.TrainingPanel(model, TRAIN, epochs=1)
+    panel.wait()
+    epochs = len(model.history)
+    rerun.start()
+    rerun.wait()
+    assert list(model.history.epoch) == list(range(1, epochs + 2))
+
+
+def test_an_error_is_shown_as_text_and_raised_by_wait(model, monkeypatch):
+    def fail(*args, **kwargs):
+        raise ValueError("<b>bad</b>")
+
+    panel = wb.ui.TrainingPanel(model, TRAIN, epochs=1)
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="bad"):
+        patch.setattr(model, "fit", fail)
+        panel.start()
+        panel.wait()
+    assert "ValueError: &lt;b&gt;bad" in panel.status.value
+    panel.start()
+    panel.wait()
+    assert len(model.history) == 1
+
+
+def test_colab_trains_in_the_foreground(model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "google.colab", sys)
+    panel = wb.ui.TrainingPanel(model, TRAIN, epochs=2)
+    panel.start()
+    assert not panel.running and len(model.history) == 2
+
+
+def test_live_fit_ends_with_every_epoch_in_one_output(model, monkeypatch):
+    sent = []
+    monkeypatch.setattr(live, "get_ipython", object)
+    monkeypatch.setattr(DisplayHandle, "display", lambda _, plot: sent.append(plot))
+    model.fit(TRAIN, epochs=20, live=True)
+    (plot,) = sent
+    assert list(plot.axes[0].lines[0].get_ydata()) == list(model.history.loss)
+
+
+def test_distance_panel_follows_its_controls(device):
+    panel = wb.ui.DistancePanel({"a": "GunPoint", "b": wb.datasets.ucr("Trace")}, device=device)
+    assert panel.errors == 7
+    for name, value in {"data": "b", "metric": "dtw", "band": 3}.items():
+        panel.controls[name].value = value
+    assert panel.wait().errors == 1
+    assert "test error 0.0100 (1 of 100)" in panel.status.value
+
+
+def test_distance_panel_on_one_set(device):
+    values = [[0, 0], [0, 1], [5, 5], [5, 7]]
+    assert wb.ui.DistancePanel(wb.SeriesSet(values, labels=[1, 1, 1, 2]), device=device).errors == 2
+    assert "No labels" in wb.ui.DistancePanel(wb.SeriesSet(values), device=device).status.value
+    with pytest.raises(TypeError, match="read_series"):
+        wb.ui.DistancePanel(np.array(values), device=device)

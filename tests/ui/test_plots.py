@@ -1,0 +1,74 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import workbench as wb
+
+BAD_MATH = r"$\nothing{$"  # matplotlib raises if it reads this as mathematics
+
+
+def pixels(plot):
+    assert plot.png().startswith(b"\x89PNG")
+    return plot.axes[0].images[0].get_array().filled(np.nan)
+
+
+def gaps(values):
+    return np.abs(np.subtract.outer(values, values)).astype(float)
+
+
+def test_heatmap_groups_by_class_and_keeps_labels_as_text():
+    plot = wb.ui.heatmap(gaps([5, 0, 6, 1]), ["b", BAD_MATH, "b", BAD_MATH], title=BAD_MATH)
+    assert np.array_equal(pixels(plot), gaps([0, 1, 5, 6]))
+    assert list(plot.axes[0].get_xticks()) == [1, 3]
+
+
+def test_heatmap_groups_by_cluster_despite_nan():
+    distances = gaps([0, 10, 1, 11, 3, np.nan])
+    beside = np.diagonal(pixels(wb.ui.heatmap(distances, cluster=True)), 1)
+    assert np.count_nonzero(beside <= 3) == 3
+
+
+def test_heatmap_samples_a_huge_matrix_and_says_so():
+    distances = np.broadcast_to(np.arange(200_000.0), (200_000, 200_000))
+    plot = wb.ui.heatmap(distances, np.arange(200_000) % 3)
+    assert list(pixels(plot)[0, [0, -1]] % 3) == [0, 2]
+    assert "500 of 200,000" in plot.axes[0].get_xlabel()
+
+
+@pytest.mark.parametrize(
+    ("shape", "labels", "cause"),
+    [((3,), None, "matrix"), ((2, 3), [1, 2], "against itself"), ((2, 2), [1, 2, 3], "3 labels")],
+)
+def test_heatmap_refuses(shape, labels, cause):
+    with pytest.raises(ValueError, match=cause):
+        wb.ui.heatmap(np.ones(shape), labels)
+
+
+def test_nearest_draws_ragged_neighbours_but_not_the_series_itself(device):
+    nan = np.nan
+    series = wb.SeriesSet([[0, 1, nan], [9, 9, 9], [0, 1, 2], [0, 1, 1]], labels=[BAD_MATH] * 4)
+    plot = wb.ui.nearest(series, 0, k=2, metric="dtw", device=device)
+    plot.png()
+    assert [list(line.get_ydata()) for line in plot.axes[0].lines] == [[0, 1], [0, 1, 1], [0, 1, 2]]
+
+
+def test_curves_show_each_run_and_the_baseline():
+    run = pd.DataFrame({"epoch": [1, 2], "loss": [9, 7], "ndcg@100": [0.1, 0.3], "seconds": 1})
+    plot = wb.ui.curves({BAD_MATH: run, "short": run[:1]}, baseline=0.5)
+    plot.png()
+    loss, metric = ([list(line.get_ydata()) for line in axes.lines] for axes in plot.axes)
+    assert loss == [[9, 7], [9]]
+    assert metric == [[0.5, 0.5], [0.1, 0.3], [0.1]]
+    assert plot.axes[1].get_ylim()[1] > 0.5
+    with pytest.raises(ValueError, match="validation"):
+        wb.ui.curves(run[["epoch", "loss"]], baseline=0.5)
+
+
+def test_sweep_heatmap_averages_other_settings_and_marks_failures():
+    def score(lr, kind, seed):
+        return {"score": seed + 1 / lr if kind == "a" else seed}
+
+    results = wb.sweep(score, {"lr": [0, 0.5], "kind": ["a", BAD_MATH], "seed": [0, 2]})
+    plot = wb.ui.sweep_heatmap(results, "lr", "kind", "score")
+    assert np.array_equal(pixels(plot), [[1, 1], [np.nan, 3]], equal_nan=True)
+    assert "failed" in [text.get_text() for text in plot.axes[0].texts]

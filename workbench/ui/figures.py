@@ -1,0 +1,46 @@
+"""What all plots share. None uses pyplot, so any thread may draw one."""
+
+import time
+from collections.abc import Callable
+from io import BytesIO
+from typing import Any
+
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from PIL import Image
+
+# From Okabe and Ito's palette, which every kind of colour vision tells apart.
+COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
+GREY = "#777777"
+
+
+class Plot(Figure):
+    """A figure that displays itself, on an opaque ground so that it reads in any theme."""
+
+    def png(self) -> bytes:
+        canvas = FigureCanvasAgg(self)
+        canvas.draw()
+        picture = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
+        picture.convert("RGB").save(file := BytesIO(), "png", compress_level=3)
+        return file.getvalue()
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+        return {"text/plain": "<Plot>", "image/png": self.png()}
+
+
+def plain(value: object) -> str:
+    """A user's value as a label that matplotlib will not read as mathematics."""
+    return (f"{value:g}" if isinstance(value, float) else str(value)).replace("$", r"\$")
+
+
+def throttled(draw: Callable[[], None]) -> Callable[..., None]:
+    """Skips calls so that drawing takes under a tenth of the time, however short an epoch is."""
+    due = 0.0
+
+    def draw_if_due(*_: object) -> None:
+        nonlocal due
+        if (started := time.perf_counter()) >= due:
+            draw()
+            due = started + min(11 * (time.perf_counter() - started), 2.0)
+
+    return draw_if_due

@@ -1,0 +1,121 @@
+"""What panels share: a picture, a status line, and one worker thread that does all the work.
+
+Widget callbacks only set flags. Which thread runs them depends on Jupyter's version.
+"""
+
+import sys
+import threading
+from abc import ABC, abstractmethod
+from html import escape
+from typing import Any, Self
+
+import ipywidgets as widgets
+from IPython.display import DisplayHandle
+
+
+class Panel(ABC):
+    def __init__(self, *controls: widgets.Widget) -> None:
+        self.status = widgets.HTML().add_class("wb-status")
+        self.picture = widgets.Image(layout={"max_width": "100%", "align_self": "flex-start"})
+        self.widget = widgets.VBox([*controls, self.status, self.picture]).add_class("wb-panel")
+        self._lock = threading.RLock()
+        self._wanted = False  # a run has been asked for, and has not begun
+        self._stop = threading.Event()
+        self._idle = threading.Event()
+        self._idle.set()
+        self._error: Exception | None = None
+        self._output: DisplayHandle | None = None
+
+    @property
+    def running(self) -> bool:
+        return not self._idle.is_set()
+
+    def stop(self) -> None:
+        """Asks the work to end, and returns at once."""
+        with self._lock:
+            self._wanted = False
+            self._stop.set()
+
+    def wait(self) -> Self:
+        """Blocks until the work ends, and raises its error, if any. Ctrl-C stops the work."""
+        try:
+            while not self._idle.wait(0.1):  # Windows cannot interrupt an endless wait
+                pass
+        except KeyboardInterrupt:
+            self.stop()
+            self._idle.wait()
+            raise
+        if self._output:  # so that a saved notebook holds the finished picture
+            self._output.update(self._bundle(), raw=True)
+        if self._error:
+            raise self._error
+        return self
+
+    @abstractmethod
+    def _run(self) -> None:
+        """The work. It should return soon after `_stop` is set."""
+
+    def _request_run(self) -> None:
+        """Ends any run in progress and queues one more, however often it is called."""
+        with self._lock:
+            self._wanted = True
+            self._stop.set()
+            if self.running:
+                return
+            self._idle.clear()
+        if "google.colab" in sys.modules:  # which shows no updates from other threads
+            self._work()
+        else:
+            threading.Thread(target=self._work, name="workbench-panel", daemon=True).start()
+
+    def _work(self) -> None:
+        while self._begin_run():
+            try:
+                self._run()
+            except KeyboardInterrupt:
+                self.stop()
+                self._say("Interrupted.")
+            except Exception as error:
+                self._error = error
+                self._say(f"{type(error).__name__}: {error}", is_error=True)
+
+    def _begin_run(self) -> bool:
+        with self._lock:
+            wanted, self._wanted = self._wanted, False
+            if wanted:
+                self._error = None
+                self._stop.clear()
+            else:
+                self._idle.set()
+            return wanted
+
+    def _say(self, text: str, is_error: bool = False) -> None:
+        color = "var(--jp-error-color1, #D55E00)" if is_error else "inherit"
+        classes = "tex2jax_ignore mathjax_ignore"
+        self.status.value = f'<span class="{classes}" style="color: {color}">{escape(text)}</span>'
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}>"
+
+    def _bundle(self) -> dict[str, Any]:
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
+        return {
+            "application/vnd.jupyter.widget-view+json": view,
+            "image/png": bytes(self.picture.value),
+            "text/plain": repr(self),
+        }
+
+    def _ipython_display_(self) -> None:
+        self._output = DisplayHandle()
+        self._output.display(self._bundle(), raw=True)
+
+
+def control(kind: type[widgets.Widget], label: str, **traits: Any) -> Any:
+    """A labelled input, of the one size that lines up in `rows_of`."""
+    look = {"style": {"description_width": "100px"}, "layout": {"width": "365px"}}
+    widget = kind(description=label, **look, **traits)
+    return widget.add_class("wb-" + label.lower().replace(" ", "-"))
+
+
+def rows_of(*controls: widgets.Widget) -> widgets.Widget:
+    return widgets.Box(controls, layout={"flex_flow": "row wrap", "max_width": "760px"})

@@ -1,0 +1,111 @@
+"""Pictures of training: learning curves, and a sweep's results."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+from matplotlib.ticker import MaxNLocator
+
+from workbench.ui.figures import COLORS, GREY, Plot, plain
+
+
+class Curves:
+    """The loss and a held-out metric by epoch. The figure is kept, since redrawing is cheap."""
+
+    def __init__(self, metric: str | None) -> None:
+        self.plot = Plot((7.6 if metric else 5.0, 2.9))
+        columns = ["loss", metric] if metric else ["loss"]
+        # Fixed margins: working them out would take longer than the rest of a frame.
+        left = 0.7 / self.plot.get_figwidth()
+        margins = {"left": left, "right": 0.98, "bottom": 0.17, "top": 0.89, "wspace": 0.26}
+        panes = self.plot.subplots(1, len(columns), squeeze=False, gridspec_kw=margins)[0]
+        self._panes = dict(zip(columns, panes))
+        for column, axes in self._panes.items():
+            axes.set(xlabel="epoch", ylabel=plain(column))
+            axes.set_title("Training" if column == "loss" else "Held out", loc="left", y=1)
+            axes.spines[["top", "right"]].set_visible(False)
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+            axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+
+    def add_baseline(self, value: float) -> None:
+        axes = list(self._panes.values())[-1]
+        axes.axhline(value, color="black", linestyle="--", linewidth=1)
+        axes.text(
+            1, value, "popularity", ha="right", va="bottom", transform=axes.get_yaxis_transform()
+        )
+
+    def add_run(self, label: str = "", color: str = COLORS[0]) -> None:
+        for axes in self._panes.values():
+            axes.plot([], [], color=color, label=plain(label), marker="o", markevery=[-1])
+
+    def fade_runs(self, keep: int) -> None:
+        """Turns the runs so far to grey, and drops all but the last `keep`."""
+        for axes in self._panes.values():
+            runs = [line for line in axes.lines if line.get_linestyle() == "-"]
+            for line in runs[:-keep]:
+                line.remove()
+            for line in runs:
+                line.set(color=GREY, alpha=0.5, linewidth=1, marker="")
+
+    def show(self, history: pd.DataFrame) -> None:
+        """Sets the latest run's data."""
+        for column, axes in self._panes.items():
+            line = [line for line in axes.lines if line.get_linestyle() == "-"][-1]
+            points = history.reindex(columns=["epoch", column]).dropna().to_numpy(float)
+            line.set(data=points.T, markevery=[-1] if len(points) else None)
+            axes.relim()
+            axes.update_datalim([(0, 0), (1, 0)], updatey=False)
+            axes.autoscale_view()
+
+
+def first_metric(columns: pd.Index | Mapping[str, float]) -> str | None:
+    bookkeeping = ("epoch", "loss", "regularization", "seconds")
+    return next((column for column in columns if column not in bookkeeping), None)
+
+
+def curves(
+    history: pd.DataFrame | Mapping[str, pd.DataFrame],
+    metric: str | None = None,
+    baseline: float | None = None,
+) -> Plot:
+    """A model's `history`, or several by name. `baseline` is popularity's value of the metric."""
+    runs = {"": history} if isinstance(history, pd.DataFrame) else history
+    columns = pd.concat(runs.values()).columns
+    metric = metric or first_metric(columns)
+    if (metric or baseline is not None) and metric not in columns:
+        raise ValueError(f"the history has no {metric or 'metric'}: fit with validation data")
+    chart = Curves(metric)
+    if baseline is not None:
+        chart.add_baseline(baseline)
+    for number, (name, run) in enumerate(runs.items()):
+        chart.add_run(name, COLORS[number % len(COLORS)])
+        chart.show(run)
+    if len(runs) > 1:
+        chart.plot.axes[0].legend(frameon=False)
+    return chart.plot
+
+
+def sweep_heatmap(
+    results: pd.DataFrame, x: str, y: str, value: str, baseline: float | None = None
+) -> Plot:
+    """One column of `wb.sweep`'s results over two settings, as a mean over any others."""
+    if missing := [name for name in (x, y, value) if name not in results]:
+        raise ValueError(f"the results have no column {missing[0]!r}, only {list(results)}")
+    grid = results.groupby([y, x], dropna=False)[value].mean().unstack()
+    cells = grid.to_numpy(float)
+    plot = Plot((2.4 + 0.8 * grid.shape[1], 1.3 + 0.55 * grid.shape[0]), layout="constrained")
+    axes = plot.subplots()
+    image = axes.imshow(cells, "viridis", aspect="auto", origin="lower")
+    if baseline is not None:
+        low, high = image.get_clim()
+        image.set_clim(min(low, baseline), max(high, baseline))
+        axes.set_title(f"Popularity scores {baseline:.3f}", loc="left", fontsize="medium")
+    plot.colorbar(image, label=plain(value))
+    for (row, column), cell in np.ndenumerate(cells):
+        text = "failed" if np.isnan(cell) else f"{cell:#.3g}"
+        color = "white" if cell < np.mean(image.get_clim()) else "black"
+        axes.text(column, row, text, color=color, ha="center", va="center")
+    axes.set_xticks(range(grid.shape[1]), map(plain, grid.columns))
+    axes.set_yticks(range(grid.shape[0]), map(plain, grid.index))
+    axes.set(xlabel=plain(x), ylabel=plain(y))
+    return plot
