@@ -1,14 +1,12 @@
 """Who interacted with what, and the two ways of holding some of it out."""
 
-from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
-
-Ids = Sequence[Any] | np.ndarray | pd.Index
 
 
 class Interactions:
@@ -21,8 +19,8 @@ class Interactions:
     def __init__(
         self,
         matrix: Any,
-        users: Ids | None = None,
-        items: Ids | None = None,
+        users: ArrayLike | None = None,
+        items: ArrayLike | None = None,
         titles: pd.Series | None = None,
     ) -> None:
         given = sparse.csr_array(matrix)
@@ -119,7 +117,7 @@ class Interactions:
 GivenAndScored = tuple[Interactions, Interactions]
 
 
-def _index(ids: Ids | None, size: int, name: str) -> pd.Index:
+def _index(ids: ArrayLike | None, size: int, name: str) -> pd.Index:
     index = pd.Index(range(size) if ids is None else ids, name=name)
     if len(index) != size or not index.is_unique:
         raise ValueError(f"the matrix needs {size} distinct {name} ids; got {index.nunique()}")

@@ -55,7 +55,7 @@ def _usual_column(role: str, names: Sequence[Any]) -> int | None:
 
 
 def _find_columns(names: Sequence[Any], choices: Choices) -> dict[str, int]:
-    found = {}
+    found: dict[str, int] = {}
     for role, choice in choices.items():
         position = _usual_column(role, names) if choice is None else text.locate(choice, names)
         if position is None or position in found.values():
@@ -76,13 +76,13 @@ def _select(frame: pd.DataFrame, choices: Choices) -> pd.DataFrame:
 
 def _read_text(path: Path, choices: Choices) -> pd.DataFrame:
     layout = text.find_layout(path)
-    first = layout.rows[0]
+    first, decimal = layout.rows[0], layout.decimal
     named = any(_usual_column(role, first) is not None for role in ("user", "item"))
     chosen = [choice for choice in choices.values() if choice is not None]
     in_pairs = layout.separator == "\t" and all(not any(row[2:]) for row in layout.rows)
     lists = in_pairs and any({":", ","} & set("".join(row[1:])) for row in layout.rows)
     if lists and not (named or chosen):
-        table = _read_dsstne(path)
+        table, decimal = _read_dsstne(path), "."
     elif named or layout.starts_with_names or any(isinstance(choice, str) for choice in chosen):
         table = _read_columns(path, layout, _find_columns(first, choices), header=True)
     else:
@@ -93,14 +93,15 @@ def _read_text(path: Path, choices: Choices) -> pd.DataFrame:
     # Every column is categorical, so each distinct text is parsed once, however often it occurs.
     frame = table.select(list(choices)).to_pandas(self_destruct=True)
     for role, column in frame.items():
-        blank = [cell for cell in column.cat.categories if not cell.strip()]
-        cells = column.cat.categories.drop(blank)
-        where = f"the {role} column"
+        cells, where = column.cat.categories, f"the {role} column"
+        filled = np.array([bool(cell.strip()) for cell in cells], bool)
         if role == "rating":
-            parsed = text.to_numbers(cells, where, layout.decimal)
+            parsed = text.to_numbers(cells[filled], where, decimal)
         else:
-            parsed = text.to_ids(cells, where)
-        frame[role] = column.cat.remove_categories(blank).map(dict(zip(cells, parsed.tolist())))
+            parsed = text.to_ids(cells[filled], where)
+        codes = np.full(len(cells), -1, np.int32)
+        codes[filled], distinct = pd.factorize(parsed)
+        frame[role] = pd.Categorical.from_codes(codes[column.cat.codes], distinct)
     return frame
 
 

@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from workbench.io import text
 from workbench.io.series import SeriesSet
-from workbench.io.series_tables import Choice, Table, has_role, to_series
+from workbench.io.series_tables import Choice, Choices, Table, has_role, to_series
 
 
 def read_series(
@@ -20,6 +21,7 @@ def read_series(
     labels: Choice = "auto",
     ids: Choice = "auto",
     time: Choice = "auto",
+    columns: Sequence[str | int] = (),
     header: bool | None = None,
     transpose: bool | None = None,
     key: str | None = None,
@@ -29,23 +31,24 @@ def read_series(
     """Reads a file of series, and prints its shape and what was taken as labels and ids.
 
     `labels`, `ids` and `time` each choose a column by name or position; None says there is none.
-    `header` says whether a text table's first row holds names. `transpose` says whether time runs
-    down the rows (in a 3-D array: whether channels come last). `key` picks the array in an .npz.
-    Values are float32 unless that loses digits; `dtype` decides instead.
+    `columns` lists a table's columns of values. `header` says whether a text table's first row
+    holds names. `transpose` says whether time runs down the rows (in a 3-D array: whether channels
+    come last). `key` picks the array in an .npz. Values are float32 unless that loses digits;
+    `dtype` decides instead.
     """
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
-    choices = {"labels": labels, "ids": ids, "time": time}
+    choices = Choices(labels, ids, time, columns, transpose)
     if dtype is not None and np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, not {np.dtype(dtype)}")
     with text.reading(path):
         if suffix in (".npy", ".npz"):
-            series = _read_numpy(path, choices, transpose, key)
+            series = _read_numpy(path, choices, key)
         elif suffix in READERS:
-            series = to_series(READERS[suffix](path), choices, transpose)
+            series = to_series(READERS[suffix](path), choices)
         else:
             table, notes = _read_delimited(path, header)
-            series = to_series(table, choices, transpose)
+            series = to_series(table, choices)
             series.notes += notes
     if dtype is None:
         dtype = np.float32 if _fits_float32(series.values) else np.float64
@@ -90,7 +93,6 @@ def _read_delimited(path: Path, header: bool | None) -> tuple[Table, list[str]]:
         na_values={c: [""] if c in as_text else text.GAPS for c in range(width)},
         keep_default_na=False,
         skipinitialspace=True,
-        float_precision="round_trip",
         low_memory=False,
     ).dropna(how="all")
     used = np.flatnonzero(frame.notna().any())
@@ -99,8 +101,10 @@ def _read_delimited(path: Path, header: bool | None) -> tuple[Table, list[str]]:
         first = ["", *first]
     if header and frame.shape[1] > len(first):
         raise ValueError(f"the header has {len(first)} names, but a row has {frame.shape[1]} cells")
+    table = Table(frame, first if header else None, layout.decimal)
     is_ucr = not header and path.suffix.lower() in (".tsv", ".txt", "")
-    table = Table(frame, first if header else None, layout.decimal, 0 if is_ucr else None)
+    if is_ucr and (table.is_whole(0) or table.is_words(0)):
+        table.label_column = 0
     notes = ["first row is the header"] * header
     return table, notes + [f"skipped {layout.skipped} lines above the table"] * (layout.skipped > 0)
 
@@ -171,7 +175,8 @@ def _read_arff(path: Path) -> Table:
         if len(cells) != len(names):
             raise ValueError(f"{where} has {len(cells)} values for {len(names)} attributes")
         rows.append(cells)
-    return Table(pd.DataFrame(rows), names, label_column=len(names) - 1)
+    nominal = bool(kinds) and kinds[-1].startswith(("{", "string"))
+    return Table(pd.DataFrame(rows), names, label_column=len(names) - 1 if nominal else None)
 
 
 def _read_parquet(path: Path) -> Table:
@@ -182,9 +187,7 @@ def _read_parquet(path: Path) -> Table:
     return Table(frame.set_axis(range(len(names)), axis=1), names, from_text=False)
 
 
-def _read_numpy(
-    path: Path, choices: dict[str, Choice], transpose: bool | None, key: str | None
-) -> SeriesSet:
+def _read_numpy(path: Path, choices: Choices, key: str | None) -> SeriesSet:
     with path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
         arrays = {"values": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
@@ -194,6 +197,7 @@ def _read_numpy(
     if len(candidates) != 1 or candidates[0] not in arrays:
         raise ValueError(f"choose the array of series with key=: {text.sample(list(arrays))}")
     values = np.atleast_2d(arrays[key := candidates[0]])
+    transpose = choices.transpose
     if transpose is None:
         transpose = values.ndim == 3 and values.shape[1] > values.shape[2]
     notes = ["last two axes swapped"] * transpose
@@ -204,7 +208,7 @@ def _read_numpy(
         "labels": ["labels", "y", re.sub("^[xX]", "y", key)],
         "ids": ["ids"],
     }.items():
-        choice = choices[role]
+        choice = getattr(choices, role)
         if choice == "auto":
             choice = next((name for name in usual if name in arrays and name != key), None)
         if isinstance(choice, int) and values.ndim == 2:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,17 @@ ROLE_NAMES = {
     "ids": re.compile(r"(series|sample|unique|item|case)?(id|name)|series|sample|index|unnamed0|"),
     "time": re.compile(r"(time|date|datetime|timestamp)(s|ms|sec|utc)?|t|ds|step|timestep"),
 }
+
+
+@dataclass
+class Choices:
+    """The user's overrides, as `read_series` describes them."""
+
+    labels: Choice
+    ids: Choice
+    time: Choice
+    columns: Sequence[str | int]
+    transpose: bool | None
 
 
 @dataclass
@@ -47,10 +59,8 @@ class Table:
         return bool(re.match(r"\d+[-/.]\d+[-/.]\d+|\d+:\d\d", str(self.frame[column].iloc[0])))
 
     def is_whole(self, column: int) -> bool:
-        cells = self.frame[column].dropna().astype(str).str.strip()
-        return bool(cells.str.fullmatch(r"[-+]?\d+([.,]0*)?|-?\d[.,]\d+[eE]\+\d+").all()) and bool(
-            (np.nan_to_num(self.numbers(column)) % 1 == 0).all()
-        )
+        cells = self.frame[column].dropna()
+        return all(map(text.is_number, cells)) and not (self.numbers(column) % 1 > 0).any()
 
     def numbers(self, column: int) -> np.ndarray:
         cells = self.frame[column]
@@ -73,7 +83,7 @@ class Table:
         return tags
 
 
-def to_series(table: Table, choices: dict[str, Choice], transpose: bool | None) -> SeriesSet:
+def to_series(table: Table, choices: Choices) -> SeriesSet:
     if table.frame.empty:
         raise ValueError("there are no data rows")
     roles, samples, unused = _assign_roles(table, choices)
@@ -92,9 +102,13 @@ def to_series(table: Table, choices: dict[str, Choice], transpose: bool | None) 
     if ids is not None and repeats and ("time" in roles or len(samples) == 1):
         order = _times(table, roles["time"]) if "time" in roles else np.arange(len(ids))
         return _from_long(values, labels, ids, order, [*notes, "a row per time step"])
+    transpose = choices.transpose
     if transpose is None:
         transpose = "time" in roles and labels is None and _is_row_number(table, roles.get("ids"))
     if transpose:
+        for cell in table.frame[roles["time"]] if "time" in roles else []:
+            if not re.search(r"\d", str(cell)):
+                raise ValueError(f"{table.title(roles['time'])} holds {cell!r}, which is no time")
         names = np.array(table.names, dtype=object)[samples] if table.names else None
         return SeriesSet(values.T, ids=names, notes=[*notes, "a series per column"])
     return SeriesSet(values, None, labels, ids, notes)
@@ -104,20 +118,19 @@ def has_role(name: Any) -> bool:
     return any(pattern.fullmatch(text.simplify(name)) for pattern in ROLE_NAMES.values())
 
 
-def _assign_roles(
-    table: Table, choices: dict[str, Choice]
-) -> tuple[dict[str, int], list[int], list[int]]:
+def _assign_roles(table: Table, choices: Choices) -> tuple[dict[str, int], list[int], list[int]]:
     """The column of each role, the columns of samples, and those left out."""
     columns = list(table.frame.columns)
     roles = {
         role: text.locate(choice, table.names or columns)
-        for role, choice in choices.items()
-        if choice not in ("auto", None)
+        for role in ROLE_NAMES
+        if (choice := getattr(choices, role)) not in ("auto", None)
     }
-    free = [column for column in columns if column not in roles.values()]
+    chosen = [text.locate(choice, table.names or columns) for choice in choices.columns]
+    free = [column for column in columns if column not in {*roles.values(), *chosen}]
 
     def claim(role: str, column: int) -> None:
-        if choices[role] == "auto" and role not in roles and column in free:
+        if getattr(choices, role) == "auto" and role not in roles and column in free:
             roles[role] = column
             free.remove(column)
 
@@ -129,38 +142,41 @@ def _assign_roles(
             for role, pattern in ROLE_NAMES.items():
                 if pattern.fullmatch(names[column]):
                     claim(role, column)
-
-    odd, certain = _odd_columns(table, free)
-    if table.label_column in odd:
+    if table.label_column is not None:
         claim("labels", table.label_column)
+    if chosen:
+        return roles, chosen, []
+
+    # Beside a time column the others are sensors, whose names follow no pattern.
+    odd, certain = _odd_columns(table, free, by_name="time" not in roles)
     for column in odd:
         is_unique = table.frame[column].is_unique
+        if column == table.label_column or (not is_unique and table.frame[column].nunique() == 1):
+            continue
         if "time" in roles and not is_unique:
             claim("ids", column)
         if table.is_words(column) or table.is_whole(column):
             claim("ids" if is_unique else "labels", column)
-    # A column that the user denied its role, with labels=None or ids=None, holds samples.
-    denied = None in (choices["labels"], choices["ids"])
-    unused = [c for c in odd if c in free and (table.is_words(c) or (certain and not denied))]
+    unused = [column for column in odd if column in free and (certain or table.is_words(column))]
     if len(unused) > 1 and not certain:
         table.numbers(unused[0])  # raises: these are more likely values written in some other way
     return roles, [column for column in free if column not in unused], unused
 
 
-def _odd_columns(table: Table, free: list[int]) -> tuple[list[int], bool]:
+def _odd_columns(table: Table, free: list[int], by_name: bool) -> tuple[list[int], bool]:
     """The columns that do not look like samples, and whether their names or types prove it."""
     if any(map(table.is_nested, free)):
         return [column for column in free if not table.is_nested(column)], True
-    if table.names and free:
-        stems = {c: re.sub(r"[-+]?\d[\d.]*", "#", table.names[c].casefold()) for c in free}
+    if by_name and table.names and free:
+        stems = {
+            c: re.sub(r"[-+]?\d[\d.]*(e[-+]\d+)?", "#", table.names[c].casefold()) for c in free
+        }
         stem, count = Counter(stems.values()).most_common(1)[0]
         if count > max(1, len(free) / 2):  # t0, t1, t2...
             return [column for column in free if stems[column] != stem], True
     odd = [column for column in free if table.is_words(column)]
-    if len(free) > 1 and free[0] == 0 and 0 not in odd and table.is_whole(0):
-        varies = table.frame[0].nunique() > 1
-        if table.label_column == 0 or (varies and not all(map(table.is_whole, free[1:]))):
-            odd.insert(0, 0)
+    if 0 in free and table.is_whole(0) and not all(map(table.is_whole, free)):
+        odd.insert(0, 0)
     return odd, False
 
 

@@ -7,11 +7,12 @@ from scipy import sparse
 from workbench.io.interactions import Interactions
 
 # Quantile: count. The ends and quartiles are ML-20M's; the rest fit its means and deviations.
-PER_USER = {0: 20, 0.25: 35, 0.5: 68, 0.75: 155, 0.9: 334, 0.97: 680, 0.99: 1114, 0.99816: 2000,
+PER_USER = {0: 20, 0.25: 35, 0.5: 68, 0.75: 155, 0.9: 312, 0.97: 630, 0.99: 1060, 0.99816: 2000,
             0.9998: 3500, 1: 9254}  # fmt: skip
 PER_ITEM = {0: 1, 0.25: 3, 0.5: 18, 0.75: 205, 0.9: 1306, 0.97: 5700, 0.99: 13000, 0.999: 38000,
             1: 67310}  # fmt: skip
 TASTES, TASTES_PER_USER, LATENT_SIZE = 128, 3, 12
+TASTE_STRENGTH = 3.5  # a linear model then doubles popularity's NDCG, as on ML-20M
 
 
 def generate(users: int, items: int, entries: int, seed: int) -> Interactions:
@@ -22,12 +23,13 @@ def generate(users: int, items: int, entries: int, seed: int) -> Interactions:
         )
     rng = np.random.default_rng(seed)
     per_user = rng.permutation(_counts(PER_USER, users, entries, most=items // 2))
-    per_item = rng.permutation(_counts(PER_ITEM, items, entries, most=users))
+    per_item = rng.permutation(_counts(PER_ITEM, items, entries, most=(users + 1) // 2))
 
     # A deck of item cards for each taste. Popular items get extra cards, as repeats are put back.
     latent = rng.normal(size=(items, LATENT_SIZE)) @ rng.normal(size=(LATENT_SIZE, TASTES))
-    appeal = np.exp(latent * (1.5 / LATENT_SIZE**0.5))
-    copies = np.ceil(per_item * (1 + 4 * per_item / users) / 2).astype(np.int64)
+    appeal = np.exp(latent * (TASTE_STRENGTH / LATENT_SIZE**0.5))
+    copies = np.round((per_item - 1) * (1 + 8 * per_item / users) / 3).astype(np.int64)
+    copies += per_item >= np.median(per_item)  # enough distinct cards for the keenest user
     cards = rng.multinomial(copies, appeal / appeal.sum(axis=1, keepdims=True)).T
     decks = np.repeat(np.tile(np.arange(items, dtype=np.int32), TASTES), cards.ravel())
     deck_sizes = cards.sum(axis=1)

@@ -36,9 +36,11 @@ class Layout:
     @property
     def starts_with_names(self) -> bool:
         """Whether the first row has text above a column of numbers."""
+        columns = list(zip(*self.rows))
+        if any(map(is_number, self.rows[0])):
+            columns = columns[:1]  # further on, a word among numbers is more likely a bad cell
         return any(
-            top not in GAPS and not is_number(top) and below and all(map(is_number, below))
-            for top, *below in zip(*self.rows)
+            not is_number(top) and below and all(map(is_number, below)) for top, *below in columns
         )
 
 

@@ -1,0 +1,212 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import workbench as wb
+
+VALUES = np.array([[0.5, -1.25, 3.0], [2.5, 0.125, -4.0], [7.0, 8.5, 9.75]])
+RAGGED = [[1.5, np.nan, 3.0], [4.5, 5.0, np.nan]]
+WIDE = "id,label,t0,t1,t2\n007,a,0.5,-1.25,3\n7,b,2.5,0.125,-4\n10,a,7,8.5,9.75\n"
+ARFF_HEAD = "% note\n@RELATION r\n" + "".join(f"@attribute att{i} numeric\n" for i in range(3))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def write_and_read(name, content, **options):
+        (tmp_path / name).write_bytes(content.encode())
+        return wb.read_series(tmp_path / name, **options)
+
+    return write_and_read
+
+
+def check(series, values=VALUES, labels=None, ids=None):
+    np.testing.assert_array_equal(series.values, values)
+    assert (None if series.labels is None else series.labels.tolist()) == labels
+    assert (None if series.ids is None else series.ids.tolist()) == ids
+
+
+def lines(template, separator=","):
+    return "".join(
+        template.format(label=label, row=row, values=separator.join(map(str, VALUES[row]))) + "\n"
+        for row, label in enumerate([1, 2, 1])
+    )
+
+
+LABELLED = {
+    "ucr.tsv": lines("{label}\t{values}", "\t"),
+    "spaces.txt": lines("   {label}.0000000e+00  {values}", "   "),
+    "commas.txt": lines("{label},{values}"),
+    "bare.csv": lines("{label},{values}"),
+    "last.csv": "0,1,2,Class\n" + lines("{values},{label}"),
+    "unusual.csv": "kind,t0,t1,t2\n" + lines("{label},{values}"),
+    "plain.ts": "#é\n%\n@CLASSLABEL True 1 2\n@problemName x\n@DATA\n" + lines("{values}:{label}"),
+    "plain.arff": ARFF_HEAD + "@attribute att3 {1,2}\n@data\n" + lines("{values},{label}"),
+}
+
+
+@pytest.mark.parametrize("name", LABELLED)
+def test_labels_are_never_read_as_samples(read, name, capsys):
+    series = read(name, LABELLED[name])
+    check(series, labels=[1, 2, 1])
+    assert series.values.dtype == np.float32
+    assert "3 series of length 3, float32; labels from column" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("header", [",0,1,2\n", "id,400.5,401,403\n", "patient,a,b,c\n", ""])
+def test_numeric_ids_are_never_read_as_samples(read, header):
+    check(read("a.csv", header + lines("{row},{values}")), ids=[0, 1, 2])
+
+
+@pytest.mark.parametrize("header", ["0,1,2\n", "1990,1995,2000\n", "# a,b,c\n", ""])
+def test_values_alone(read, header):
+    check(read("a.csv", header + lines("{values}")))
+
+
+SPELLINGS = {
+    "bom and crlf": "\ufeff" + WIDE.replace("\n", "\r\n"),
+    "old mac": WIDE.replace("\n", "\r"),
+    "decimal commas": WIDE.replace(",", ";").replace(".", ","),
+    "title": "Export of May,,,,\nRows,3\n\n" + WIDE,
+    "blank rows": WIDE.replace("\n7", "\n\n  \n7") + ",,,,\n\n",
+    "spaces": WIDE.replace(",", ", "),
+    "trailing separator": WIDE.replace("\n", ",\n"),
+    "quoted": "".join('"' + line.replace(",", '","') + '"\n' for line in WIDE.split()),
+    "remarks": WIDE.replace("\n", ",checked\n"),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spreadsheet_spellings(read, spelling):
+    check(read("a.CSV", SPELLINGS[spelling]), labels=["a", "b", "a"], ids=["007", "7", "10"])
+
+
+def test_overrides(read):
+    ucr = LABELLED["ucr.tsv"]
+    check(read("a.tsv", ucr, labels=None), np.c_[[1, 2, 1], VALUES])
+    check(read("a.tsv", ucr, labels=None, ids=0), ids=[1, 2, 1])
+    check(read("a.ts", LABELLED["plain.ts"], labels=None))
+    check(read("a.csv", WIDE, labels="ID", ids=None), labels=["007", "7", "10"])
+    check(read("a.csv", WIDE, labels=None, ids=None, columns=["t2", 2]), VALUES[:, [2, 0]])
+    check(read("a.csv", lines("{values}"), transpose=True), VALUES.T)
+    check(read("a.csv", "0,1,2\n3,4,5\n", header=False), [[0, 1, 2], [3, 4, 5]])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", "1\t1.5\tNaN\t3\n2\t4.5\t5\tNaN\n"),
+        ("a.ts", "@classLabel true 1 2\n@data\n1.5,?,3:1\n4.5,5:2\n"),
+        ("a.arff", ARFF_HEAD + "@attribute target {1,2}\n@data\n1.5,?,3,1\n4.5,5,?,2\n"),
+    ],
+)
+def test_gaps_and_padding(read, name, content):
+    series = read(name, content)
+    check(series, RAGGED, labels=[1, 2])
+    assert series.lengths.tolist() == [3, 2]
+
+
+def test_a_short_first_row_is_data(read):
+    series = read("a.txt", "1 0.5\n" + "2 1.5 2.5 3.5 4.5 5.5\n" * 3)
+    assert series.lengths.tolist() == [1, 5, 5, 5]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.ts", "@classLabel true up\n@data\n1,2:3,4:up\n"),
+        (
+            "stamped.ts",
+            "@timeStamps true\n@classLabel true up\n@data\n"
+            "(2007-01-01 00:00:00,1),(2007-01-01 00:01:00,2):(0,3),(1,4):up\n",
+        ),
+        (
+            "a.arff",
+            "@attribute case relational\n@attribute att0 numeric\n@attribute att1 numeric\n"
+            "@end case\n@attribute activity {up}\n@data\n'1,2\\n3,4',up\n",
+        ),
+    ],
+)
+def test_channels(read, name, content):
+    check(read(name, content), [[[1, 2], [3, 4]]], labels=["up"])
+
+
+@pytest.mark.parametrize("start", ["Time (s),{}\n0.1,", "when,{}\n2024-01-31 10:00,"])
+def test_sensor_export_has_a_series_per_column(read, start):
+    head, time = start.format("temp1,temp2,wind").split("\n")
+    series = read("a.csv", head + "\n" + lines(time + "{values}"))
+    check(series, VALUES.T, ids=["temp1", "temp2", "wind"])
+
+
+def test_parquet(tmp_path):
+    pytest.importorskip("pyarrow")
+
+    def read(frame):
+        frame.to_parquet(tmp_path / "a.parquet")
+        return wb.read_series(tmp_path / "a.parquet")
+
+    check(read(pd.DataFrame(VALUES, ["1", "2", "3"], ["a", "b", "c"])), ids=["1", "2", "3"])
+    check(read(pd.DataFrame(VALUES, [5, 9, 2], ["a", "b", "c"])), ids=[5, 9, 2])
+    dated = pd.DataFrame(VALUES, pd.date_range("2024", periods=3), ["a", "b", "c"])
+    check(read(dated), VALUES.T, ids=["a", "b", "c"])
+    short = [[1.5, 2, 3], [4.5, 5, np.nan]]
+    check(read(pd.DataFrame({"v": [[1.5, 2, 3], [4.5, 5]], "label": [3, 4]})), short, [3, 4])
+    long = pd.DataFrame({"id": [*"xyxyx"], "time": [10, 2, 9, 1, 2], "value": [3, 5, 2, 4.5, 1.5]})
+    check(read(long), short, ids=["x", "y"])
+
+
+def test_numpy(tmp_path):
+    path = tmp_path / "a.npy"
+    cube = np.arange(30).reshape(3, 2, 5)
+    for saved in (cube, cube.swapaxes(1, 2)):
+        np.save(path, saved)
+        check(wb.read_series(path), cube)
+    check(wb.read_series(path, transpose=False), cube.swapaxes(1, 2))
+    np.save(path, np.c_[[1, 2, 1], VALUES])
+    check(wb.read_series(path, labels=0), labels=[1, 2, 1])
+    np.save(path, np.array([{}]))
+    with pytest.raises(ValueError, match="allow_pickle=False"):
+        wb.read_series(path)
+
+    np.savez(tmp_path / "a.npz", X_train=VALUES, y_train=[1, 2, 1], X_test=cube)
+    check(wb.read_series(tmp_path / "a.npz", key="X_train"), labels=[1, 2, 1])
+    with pytest.raises(ValueError, match="key=: 'X_train', 'y_train', 'X_test'"):
+        wb.read_series(tmp_path / "a.npz")
+
+
+@pytest.mark.parametrize(
+    ("number", "dtype"),
+    [("0.1", "f4"), ("16777217", "f8"), ("101325.001", "f8"), ("1e60", "f8"), ("1e-60", "f8")],
+)
+def test_float32_only_where_no_digit_is_lost(read, number, dtype):
+    series = read("a.csv", f"0.5,{number}\n1.5,2\n")
+    assert series.values.dtype == dtype
+    assert series.values[0, 1] == np.dtype(dtype).type(number)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "", "a.csv: the file is empty"),
+        ("a.csv", "t0,t1\n", "no data rows"),
+        ("a.csv", "0,1,2\n3,4,5\n", "pass header="),
+        ("a.csv", "t0,t1\n1.5,2,3,4\n", "header has 2 names"),
+        ("a.csv", WIDE.replace("-1.25", "#DIV/0!"), "column 't1' holds '#DIV/0!'"),
+        ("a.tsv", LABELLED["ucr.tsv"].replace("0.5", "oops"), "column 1 holds 'oops'"),
+        ("a.csv", 't0;t1\n"1.234,5";2,5\n', "'1.234,5', which is not a number"),
+        ("a.csv", "time,a\n1,2.5\n2,3.5\nTotal,6\n", "'Total', which is no time"),
+        ("a.csv", "id,time,value\na,1,2\na,1,3\n", "repeated or no time in data row 2"),
+        ("a.csv", "id,time,value\na,01/02/2024,2\na,02/01/2024,3\n", "write the dates"),
+        ("a.ts", "@classLabel true 1\n@data\n1,2:1\n1,2\n", "line 4 does not end in"),
+        ("a.ts", "@data\n1,2:3,4\n1,2\n", "number of channels"),
+        ("a.arff", ARFF_HEAD + "@data\n1,2\n", "2 values for 3 attributes"),
+    ],
+)
+def test_bad_files_name_the_cause(read, name, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(name, content)
+
+
+def test_other_encodings_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_text(WIDE, encoding="utf-16")
+    with pytest.raises(ValueError, match="not UTF-8"):
+        wb.read_series(tmp_path / "a.csv")
