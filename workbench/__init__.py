@@ -13,7 +13,7 @@ _NAMES = {
     "runtime": ["devices"],
     "distances": ["cdist", "pdist", "knn"],
     "io": ["read_series", "read_interactions", "Interactions", "SeriesSet"],
-    "training": ["SGD", "Adam", "RMSProp", "AdaGrad", "sweep"],
+    "training": ["SGD", "Adam", "RMSProp", "AdaGrad", "DivergenceError", "sweep"],
     "autoencoder": ["Autoencoder", "Popularity", "evaluate"],
     "loading": ["load"],
     "profiling": ["profile"],

@@ -1,6 +1,7 @@
 """Three steps against float64 results whose gradients were checked by automatic differentiation."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,7 @@ def replay(case, rule, device):
     matrix = csr_array((np.ones(len(indices)), indices, indptr), (offsets[-1], hyper["n_items"]))
     batches = [
         (matrix[start:stop], golden["keep"][indptr[start] : indptr[stop]])
-        for start, stop in zip(offsets[:-1], offsets[1:], strict=True)
+        for start, stop in pairwise(offsets)
     ]
     return golden, model, batches
 

@@ -165,8 +165,7 @@ class CpuEngine:
     ) -> tuple[np.ndarray, np.ndarray]:
         items = np.empty((matrix.shape[0], k), np.int32)
         scores = np.empty(items.shape, float32)
-
-        def rank(block: slice) -> None:
+        for block in row_blocks(matrix):
             logits = self.logits(matrix[block])
             items[block] = best_unseen(logits, k, seen[block])
             best = np.take_along_axis(logits, items[block], axis=1)
@@ -174,9 +173,6 @@ class CpuEngine:
                 scores[block] = expit(best)
             else:
                 scores[block] = np.exp(best - logsumexp(logits, axis=1, keepdims=True))
-
-        for block in row_blocks(matrix):
-            rank(block)
         return items, scores
 
 

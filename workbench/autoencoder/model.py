@@ -22,7 +22,8 @@ from workbench.runtime.cpu import run_parallel
 from workbench.training import SGD, Adam, Model, Optimizer
 from workbench.training.checkpoint import Arrays
 from workbench.training.checks import number, one_of, whole
-from workbench.training.model import WEIGHT_STREAM, Job, Row
+from workbench.training.loop import WEIGHT_STREAM, Job, Listener, Row
+from workbench.training.model import Shapes
 
 VALIDATION_METRICS = ("ndcg@100", "recall@20")
 
@@ -72,26 +73,26 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
             sparsity = number("sparsity's p", p, "(0, 1)"), number("sparsity's beta", beta)
         if output_bias is not None:
             output_bias = number("output_bias", output_bias, "[-100, 100]")
-        super().__init__(
-            hidden=whole("hidden", hidden, 1, 1024),
-            activation=one_of("activation", activation, "logistic", "tanh"),
-            loss=one_of("loss", loss, "marginal", "multinomial"),
-            noise=number("noise", noise, "[0, 1)"),
-            sparsity=sparsity,
-            one_target=number("one_target", one_target, "(0, 1]"),
-            zero_target=number("zero_target", zero_target, "[0, 1)"),
-            one_scale=number("one_scale", one_scale),
-            zero_scale=number("zero_scale", zero_scale),
-            normalize=one_of("normalize", normalize, True, False),
-            output_bias=output_bias,
-            optimizer=optimizer,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            precision=precision,
-            seed=seed,
-            device=device,
-        )
-        self._engine_batch = 0
+        settings = {
+            "hidden": whole("hidden", hidden, 1, 1024),
+            "activation": one_of("activation", activation, "logistic", "tanh"),
+            "loss": one_of("loss", loss, "marginal", "multinomial"),
+            "noise": number("noise", noise, "[0, 1)"),
+            "sparsity": sparsity,
+            "one_target": number("one_target", one_target, "(0, 1]"),
+            "zero_target": number("zero_target", zero_target, "[0, 1)"),
+            "one_scale": number("one_scale", one_scale),
+            "zero_scale": number("zero_scale", zero_scale),
+            "normalize": one_of("normalize", normalize, True, False),
+            "output_bias": output_bias,
+            "optimizer": optimizer,
+            "batch_size": batch_size,
+            "shuffle": shuffle,
+            "precision": precision,
+            "seed": seed,
+            "device": device,
+        }
+        super().__init__(settings)
 
     @classmethod
     def dsstne(cls, **overrides: Any) -> Self:
@@ -131,7 +132,7 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
         validation: Any = None,
         keep_best: bool = False,
         live: bool = False,
-        callback: Callable[[Row], object] | None = None,
+        callback: Listener | None = None,
         stop: threading.Event | None = None,
     ) -> Self:
         """Trains on Interactions or a users x items matrix. A further call goes on from there.
@@ -144,11 +145,8 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
         callback: is called with each epoch's row.
         stop: setting this event ends the call soon. As with Ctrl-C, nothing is lost.
         """
-        if keep_best and validation is None:
-            raise ValueError("keep_best needs validation data")
-        return self._fit(
-            lambda: self._job(train, validation), epochs, keep_best, live, callback, stop
-        )
+        self._fit(lambda: self._job(train, validation), epochs, keep_best, live, callback, stop)
+        return self
 
     def step(self, rows: Any, keep: Any = None) -> Row:
         """Makes one update on these rows, and returns their `loss` and `regularization` before it.
@@ -192,7 +190,7 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
         odds = (matrix.nnz + 1) / (users * items - matrix.nnz + 1)
         defaults = {
             "output_bias": round(math.log(odds), 2) if settings["loss"] == "marginal" else 0.0,
-            # The loss is a mean over users, so the same prior on the weights is a decay of 1 / users.
+            # The loss is a mean over users, so a fixed prior on the weights decays as 1 / users.
             "optimizer": Adam(0.003, weight_decay=float(f"{min(7 / users, 0.02):.2g}")),
             "batch_size": 2 ** min(max(round(math.log2(users) / 2 + 0.5), 6), 9),
         }
@@ -210,14 +208,18 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
             raise ValueError("the training data holds no interactions")
         validate = None if validation is None else self._validator(rows, validation)
         self._bind(rows)
-        settings = self._settings
-        scale = max(settings["one_scale"], settings["zero_scale"], 1)
+        scales = {name: self._settings[name] for name in ("one_scale", "zero_scale")}
+        _, beta = self._settings["sparsity"] or (0, 0)
         return Job(
             rows=users,
             batch_size=self._engine_batch,
             default_epochs=min(max(round(50 * (1000 / users) ** 0.2), 20), 60),
-            chance_loss=scale * (rows.matrix.nnz / users + 1) * math.log(items + 1),
+            chance_loss=max(1, *scales.values())
+            * (rows.matrix.nnz / users + 1)
+            * math.log1p(items),
+            amplifiers=scales | {"sparsity's beta": beta},
             validate=validate,
+            best_by=VALIDATION_METRICS[0],
         )
 
     def _validator(self, train: Rows, validation: Any) -> Callable[[], Row]:
@@ -233,39 +235,33 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
     def _bind(self, rows: Rows, keep: np.ndarray | None = None, one_batch: bool = False) -> None:
         """Settles the defaults and the catalogue, and gives the rows to an engine that suits."""
         users, items = rows.matrix.shape
-        had_optimizer = self.optimizer is not None
         self._settings = self._filled(self._settings, rows.matrix)
-        self._shapes = self._shapes_for(items)
-        batch = users if one_batch else min(self._settings["batch_size"], users)
-        if not had_optimizer or min(self._engine_batch, users) != batch:
-            self._start(batch)
+        batch_size = users if one_batch else min(self._settings["batch_size"], users)
+        if self._engine is None:
+            self._shapes = self._shapes_for(items)
+            self._start(self._initial_parameters(), batch_size)
+        self._suit_engine(batch_size, users)
         self.items = rows.items
         self._trained_engine().bind(rows.matrix, keep)
 
-    def _shapes_for(self, items: int) -> dict[str, tuple[int, ...]]:
+    def _shapes_for(self, items: int) -> Shapes:
         hidden = self._settings["hidden"]
         return {"W1": (items, hidden), "b1": (hidden,), "W2": (hidden, items), "b2": (items,)}
 
-    def _shapes_like(self, arrays: Arrays) -> dict[str, tuple[int, ...]]:
+    def _shapes_like(self, arrays: Arrays) -> Shapes:
         if not arrays.keys() >= {"W1", "b1", "W2", "b2"} or not arrays["b2"].size:
             raise ValueError("an untrained model needs all of W1, b1, W2 and b2")
         return self._shapes_for(arrays["b2"].size)
 
-    def _start(self, batch_size: int | None = None) -> None:
-        # Before any data is known the batch is kept small, since an engine's memory grows with it.
-        batch_size = batch_size or min(self._settings["batch_size"] or 256, 4096)
+    def _new_engine(self, batch_size: int) -> AutoencoderEngine:
         values = self._settings | {"items": self._shapes["b2"][0], "batch_size": batch_size}
         settings = Settings(**{field.name: values[field.name] for field in fields(Settings)})
-        optimizer = self.optimizer or SGD(0)
-        engine: AutoencoderEngine
+        optimizer = self.optimizer or SGD(0)  # until data decides, one that keeps no state
         if isinstance(self.device, Gpu):
             from workbench.autoencoder.cuda import CudaEngine
 
-            engine = CudaEngine(settings, optimizer, self.device)
-        else:
-            engine = CpuEngine(settings, optimizer)
-        self._install(engine, optimizer.rule, self._initial_parameters)
-        self._engine_batch = batch_size
+            return CudaEngine(settings, optimizer, self.device)
+        return CpuEngine(settings, optimizer)
 
     def _initial_parameters(self) -> Arrays:
         """Weights are uniform over half of Glorot's range, as in DSSTNE."""
@@ -276,14 +272,13 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
 
         def draw(start: int) -> None:
             block = weights[start : start + size]
-            random = np.random.default_rng([WEIGHT_STREAM, start // size, self._settings["seed"]])
-            random.random(dtype=np.float32, out=block)
+            self._random(WEIGHT_STREAM, start // size).random(dtype=np.float32, out=block)
             block -= 0.5
             block *= 2 * limit
 
         run_parallel(draw, range(0, len(weights), size))
         first, second = np.split(weights, 2)
-        bias = np.full(items, self._settings["output_bias"] or 0, np.float32)
+        bias = np.full(items, self._settings["output_bias"], np.float32)
         return {"W1": first.reshape(items, hidden), "W2": second.reshape(hidden, items), "b2": bias}
 
     def _export(self) -> tuple[dict[str, Any], Arrays]:

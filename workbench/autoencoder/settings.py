@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from scipy.sparse import csr_array
 
-from workbench.training import Engine
+from workbench.training.engine import Engine
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Optimisers describe an update rule; each device's engine carries it out."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.training.checks import number, one_of
@@ -53,6 +53,8 @@ class Optimizer(ABC):
             value = tuple(number(name, beta, "[0, 1)") for beta in value)
         else:
             value = number(name, value, "[0, 1)" if name in ("momentum", "alpha") else "[0, inf)")
+        if name in vars(self) and replace(self, **{name: value}).rule != self.rule:
+            raise ValueError(f"{name}={value} would change the update rule: make a new optimiser")
         super().__setattr__(name, value)
 
 

@@ -1,0 +1,290 @@
+"""The one training loop: slices of work, stopping and resuming, and going back."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from workbench.training.checks import whole
+from workbench.training.engine import Engine
+
+# The host waits for the device this often, so that Stop and a new learning rate act soon.
+SLICE_SECONDS = 0.1
+# A loss has exploded when it is this many times both its lowest value and that of blind guessing.
+EXPLOSION = 4
+# One seed feeds several independent streams of random numbers.
+WEIGHT_STREAM, EPOCH_STREAM, STEP_STREAM = range(3)
+
+ModelEngine = TypeVar("ModelEngine", bound=Engine)
+Row = dict[str, float]
+Listener = Callable[[Row], object]
+
+
+class DivergenceError(ArithmeticError):
+    """The loss became NaN or exploded. The model is back at its last good epoch."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """How far training has come. With the arrays and the seed, it fixes all that follows."""
+
+    step: int = 0  # updates made
+    epoch: int = 0  # epochs finished
+    lowest_loss: float | None = None  # of the very first batch and of every epoch
+    # The rest describes the unfinished epoch.
+    rows: int = 0
+    batch: int = 0
+    loss: float = 0.0
+    regularization: float = 0.0
+    seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("step", "epoch", "rows", "batch"):
+            whole(name, getattr(self, name), 0, 2**53)
+
+    def at_epoch_start(self) -> "Position":
+        return Position(self.step, self.epoch, self.lowest_loss)
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the loop needs to know about the data that a model has given to its engine."""
+
+    rows: int
+    batch_size: int
+    default_epochs: int
+    chance_loss: float  # roughly the loss of a row under blind guessing
+    amplifiers: dict[str, float]  # settings that multiply the gradient, to blame for divergence
+    validate: Callable[[], Row] | None
+    best_by: str  # the metric that keep_best maximises
+
+    @property
+    def batches(self) -> int:
+        return -(-self.rows // self.batch_size)
+
+
+class Loop(Generic[ModelEngine]):
+    """Drives an engine. Of the settings it reads optimizer, shuffle, precision and seed."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self._engine: ModelEngine | None = None
+        self._position = Position()
+        self._history: list[Row] = []
+        self._snapshots: dict[str, Position] = {}  # the last two epochs' starts, oldest first
+        self._lock = threading.RLock()  # held while the engine is in use
+        self._busy = threading.Lock()  # held for the whole of a fit
+
+    def _trained_engine(self) -> ModelEngine:
+        if self._engine is None:
+            raise ValueError("this model has no parameters yet: call fit first")
+        return self._engine
+
+    def _random(self, stream: int, index: int) -> np.random.Generator:
+        return np.random.default_rng([stream, index, self._settings["seed"]])
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        busy = self._busy
+        if not busy.acquire(blocking=False):
+            raise RuntimeError("this model is being trained: stop that first")
+        try:
+            yield
+        finally:
+            busy.release()
+
+    def _fit(
+        self,
+        prepare: Callable[[], Job],
+        epochs: int | None,
+        keep_best: bool,
+        live: bool,
+        callback: Listener | None,
+        stop: threading.Event | None,
+    ) -> None:
+        """`prepare` gives the data to the engine. An unfinished epoch counts as one of `epochs`."""
+        if epochs is not None:
+            whole("epochs", epochs, 0)
+        if not (callback is None or callable(callback)):
+            raise TypeError(f"callback must be a function, not {callback!r}")
+        with self._exclusive(), ExitStack() as stack:
+            with self._lock:
+                job = prepare()
+            if epochs is None:
+                epochs = job.default_epochs - self._position.epoch % job.default_epochs
+            if self._position.rows != job.rows or self._position.batch >= job.batches:
+                self._position = self._position.at_epoch_start()  # it stopped in other data
+            listeners = [stack.enter_context(self._keeping_best(job))] if keep_best else []
+            if live:
+                from workbench.ui.live import LiveLoss
+
+                listeners.append(stack.enter_context(LiveLoss()))
+            if callback:
+                listeners.append(callback)
+            for row in self._epochs(job, epochs, stop or threading.Event()):
+                row.update(job.validate() if job.validate else {})
+                for listener in listeners:
+                    listener(dict(row))
+
+    def _epochs(self, job: Job, epochs: int, stop: threading.Event) -> Iterator[Row]:
+        """Trains in slices of about SLICE_SECONDS, and yields each epoch's row of the history."""
+        engine, optimizer = self._trained_engine(), self._settings["optimizer"]
+        last_epoch = self._position.epoch + epochs
+        begun, count = None, 1
+
+        @lru_cache(maxsize=2)
+        def plan(epoch: int) -> tuple[np.ndarray, int]:
+            random = self._random(EPOCH_STREAM, epoch)
+            noise_key = int(random.integers(2**32))
+            arrange = random.permutation if self._settings["shuffle"] else np.arange
+            return arrange(job.rows).astype(np.int32), noise_key
+
+        while self._position.epoch < last_epoch and not stop.is_set():
+            with self._lock, _uninterrupted():
+                started, before = time.perf_counter(), self._position
+                if before.batch == 0 or not self._snapshots:
+                    self._take_snapshot()
+                if begun != before.epoch:
+                    engine.begin_epoch(*plan(before.epoch))
+                    begun = before.epoch
+                batches = min(count, job.batches - before.batch)
+                engine.run(before.batch, batches, before.step, optimizer)
+                plan(before.epoch + 1)  # while the device works
+                loss, regularization = engine.collect()
+                seconds = time.perf_counter() - started
+                count = max(1, min(16 * count, int(batches * SLICE_SECONDS / seconds)))
+                self._advance(job, batches, loss, regularization, seconds)
+            if self._position.batch == 0:
+                yield self._history[-1]
+
+    def _advance(
+        self, job: Job, batches: int, loss: float, regularization: float, seconds: float
+    ) -> None:
+        before = self._position
+        now = replace(
+            before,
+            step=before.step + batches,
+            rows=job.rows,
+            batch=before.batch + batches,
+            loss=before.loss + loss,
+            regularization=before.regularization + regularization,
+            seconds=before.seconds + seconds,
+        )
+        rows = min(now.batch * job.batch_size, job.rows)
+        mean, row = now.loss / rows, _losses(now.loss, now.regularization, rows)
+        # Rows differ so much that only a whole epoch's mean can show an explosion.
+        if not math.isfinite(row["loss"]) or (rows == job.rows and not self._is_sound(mean, job)):
+            raise self._recover(row["loss"], job)
+        lowest = mean if now.lowest_loss is None else now.lowest_loss
+        if rows < job.rows:
+            self._position = replace(now, lowest_loss=lowest)
+        else:
+            self._position = Position(now.step, now.epoch + 1, min(lowest, mean))
+            self._history.append({"epoch": now.epoch + 1, **row, "seconds": now.seconds})
+
+    def _step(self, rows: int) -> Row:
+        """One update on all the rows that the engine holds, outside any epoch."""
+        engine, before = self._trained_engine(), self._position
+        noise_key = int(self._random(STEP_STREAM, before.step).integers(2**32))
+        with _uninterrupted():
+            engine.begin_epoch(np.arange(rows, dtype=np.int32), noise_key)
+            engine.run(0, 1, before.step, self._settings["optimizer"])
+            self._position = replace(before, step=before.step + 1)
+            self._snapshots.clear()
+            return _losses(*engine.collect(), rows)
+
+    def _take_snapshot(self) -> None:
+        if len(self._snapshots) == 2:
+            del self._snapshots[next(iter(self._snapshots))]
+        slot = "also good" if "good" in self._snapshots else "good"
+        self._trained_engine().snapshot(slot)
+        self._snapshots[slot] = self._position
+
+    def _is_sound(self, loss: float, job: Job) -> bool:
+        lowest = self._position.lowest_loss
+        return loss < (math.inf if lowest is None else EXPLOSION * max(lowest, job.chance_loss))
+
+    def _recover(self, loss: float, job: Job) -> DivergenceError:
+        """Goes back to the last good epoch, and says what to change."""
+        engine, optimizer = self._trained_engine(), self._settings["optimizer"]
+        failure = f"the loss reached {loss:.3g} in epoch {self._position.epoch + 1}"
+        *older, slot = self._snapshots
+        if older:
+            # A loss is measured before its update, so no loss has yet vouched for the weights
+            # that an epoch ends with. Try them on one batch.
+            engine.restore(slot)
+            engine.run(0, 1, self._position.step, optimizer)
+            if not self._is_sound(engine.collect()[0] / min(job.batch_size, job.rows), job):
+                slot = older[0]
+        engine.restore(slot)
+        self._position = self._snapshots[slot]
+        self._snapshots.clear()
+        del self._history[self._position.epoch :]
+
+        suspects = {name: value for name, value in job.amplifiers.items() if value >= 10}
+        for name in ("weight_decay", "l1"):
+            if optimizer.lr * getattr(optimizer, name) > 1:
+                suspects[name] = getattr(optimizer, name)
+        cause = f"the learning rate, lr={optimizer.lr:g}, is too high"
+        if suspects:
+            cause += " for " + " and ".join(f"{name}={x:g}" for name, x in suspects.items())
+        if math.isnan(loss) and self._settings["precision"] == "mixed":
+            cause += ' (on a GPU, weights beyond about 1000 also need precision="float32")'
+        return DivergenceError(
+            f"{failure}: most likely {cause}. "
+            f"The model is back where it stood after {self._position.epoch} epochs."
+        )
+
+    @contextmanager
+    def _keeping_best(self, job: Job) -> Iterator[Listener]:
+        """Gives a listener that notes the best epoch. However the fit ends, goes back to that."""
+        if job.validate is None:
+            raise ValueError("keep_best needs validation data")
+        engine = self._trained_engine()
+        best_score, best_step = -math.inf, None
+
+        def consider(row: Row) -> None:
+            nonlocal best_score, best_step
+            if row[job.best_by] > best_score:
+                with self._lock, _uninterrupted():
+                    engine.snapshot("best")
+                    best_score, best_step = row[job.best_by], self._position.step
+
+        if self._position.step:
+            consider(job.validate())  # a further fit must not lose what an earlier one found
+        try:
+            yield consider
+        finally:
+            if best_step is not None:
+                with self._lock, _uninterrupted():
+                    engine.restore("best")
+                    self._position = replace(self._position.at_epoch_start(), step=best_step)
+                    self._snapshots.clear()
+
+
+def _losses(loss: float, regularization: float, rows: int) -> Row:
+    return {"loss": (loss + regularization) / rows, "regularization": regularization / rows}
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends, so that the position always matches the weights."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])
