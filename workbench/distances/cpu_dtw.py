@@ -1,91 +1,92 @@
-"""Dynamic time warping, vectorised across pairs where they are alike and within a pair elsewhere.
+"""Dynamic time warping, vectorised across pairs when there are enough, and otherwise within one.
 
 Both kernels do the same arithmetic in each cell, so they agree to the bit.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from numba import from_dtype, types
 
-from workbench.distances.cpu_vectors import (
-    array,
-    full,
-    helper,
-    kernel,
-    load,
-    minimum,
-    store,
-    transpose,
-)
+from workbench.distances import cpu_vectors as simd
+from workbench.distances.cpu_vectors import array, full, helper, kernel, load, minimum, store
 from workbench.distances.metrics import LONGEST_FLOAT32_PATH, Batch, Metric
+from workbench.runtime.cpu import run_parallel
 
 _ACROSS_BYTES = 128  # each cell waits for its left neighbour; four AVX2 registers hide the wait
-_WITHIN_LANES = 8
-_FEWEST_ACROSS = 6
+_BLOCK = 2048  # the side of the squares into which one long pair is cut
 
 
-def fill(x: Batch, y: Batch, metric: Metric, out: np.ndarray) -> None:
-    x_lengths, y_lengths = _lengths(x), _lengths(y)
-    short = np.add.outer(x_lengths, y_lengths) <= LONGEST_FLOAT32_PATH
-    undefined = _undefined(x, y)
-    out[undefined] = np.nan
-    for wanted, cell in ((short, out.dtype), (~short, np.dtype(np.float64))):
-        wanted = wanted & ~undefined
-        if not wanted.any():
+def fill(x: Batch, y: Batch, metric: Metric, out: np.ndarray, threaded: bool) -> None:
+    x_lengths, y_lengths = lengths(x), lengths(y)
+    defined = _defined(x, y)
+    short = x_lengths[:, None] <= LONGEST_FLOAT32_PATH - y_lengths
+    out.fill(np.nan)
+
+    def alone(i: int, j: int, scale: np.floating) -> np.floating:
+        first, second = x.values[i, :, : x_lengths[i]], y.values[j, :, : y_lengths[j]]
+        radius = metric.radius_for(first.shape[1], second.shape[1])
+        return np.sqrt(_one_pair(first, second, radius, scale, threaded)) / scale
+
+    for pending, cell in ((defined & short, out.dtype), (defined & ~short, np.dtype(np.float64))):
+        if not pending.any():
             continue
-        if x.lengths is None and y.lengths is None and y.size >= _FEWEST_ACROSS:
-            sums = np.empty(out.shape, cell)
-            radius = metric.radius_for(x.values.shape[2], y.values.shape[2])
-            _across(cell)(np.asarray(x.values, cell), np.asarray(y.values, cell), radius, sums)
+        roots = np.ones(out.shape, cell)
+        if y.size >= 8 or y.values.shape[2] <= 64:  # else idle lanes cost more than a call a pair
+            sides = _side(x, x_lengths, metric, cell), _side(y, y_lengths, metric, cell)
+            _across(cell)(*sides[0], *sides[1], np.argsort(y_lengths), pending, roots)
         else:
-            sums = _pairs(x, y, metric, wanted, cell.type(1))
-        limits, roots = np.finfo(cell), np.sqrt(sums)
-        boost = cell.type(2.0 ** int(0.7 * limits.maxexp))
-        for lost, scale in ((sums < limits.tiny / limits.eps, boost), (sums == np.inf, 1 / boost)):
-            if (lost := lost & wanted).any():
-                with np.errstate(over="ignore", under="ignore"):
-                    roots[lost] = np.sqrt(_pairs(x, y, metric, lost, scale)[lost]) / scale
-        with np.errstate(over="ignore"):
-            np.copyto(out, roots, where=wanted)
+            for i, j in np.argwhere(pending):
+                roots[i, j] = alone(i, j, cell.type(1))
+
+        # A sum of squares that left the type's range is redone with its differences scaled.
+        limits = np.finfo(cell)
+        smallest, boost = (
+            np.sqrt(limits.tiny / limits.eps),
+            cell.type(2.0 ** int(0.7 * limits.maxexp)),
+        )
+        with np.errstate(over="ignore", under="ignore"):
+            lost = roots == np.inf
+            if roots.min() < smallest and _holds_below(smallest / limits.eps, x, y):
+                lost |= roots < smallest
+            for i, j in zip(*lost.nonzero()):
+                roots[i, j] = alone(i, j, boost if roots[i, j] < 1 else 1 / boost)
+            np.copyto(out, roots, where=pending)
 
 
-def _lengths(batch: Batch) -> np.ndarray:
+def lengths(batch: Batch) -> np.ndarray:
     if batch.lengths is None:
         return np.full(batch.size, batch.values.shape[2], np.int64)
     return batch.lengths.astype(np.int64)
 
 
-def _undefined(x: Batch, y: Batch) -> np.ndarray:
-    """Pairs with a NaN or a shared infinity. The kernels' minimum could step around those."""
+def _side(batch: Batch, lengths: np.ndarray, metric: Metric, cell: np.dtype) -> tuple:
+    """Values, lengths and radii. A pair's radius is the larger of its two series'."""
+    shortest = int(lengths.min())
+    radii = np.array([metric.radius_for(n, n) for n in range(shortest, lengths.max() + 1)])
+    return np.asarray(batch.values, cell), lengths, radii[lengths - shortest]
+
+
+def _defined(x: Batch, y: Batch) -> np.ndarray:
+    """False for pairs with a NaN or a shared infinity, which a minimum could step around."""
+    if np.isfinite(x.values).all() and np.isfinite(y.values).all():
+        return np.ones((x.size, y.size), bool)
 
     def extremes(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        steps = np.arange(batch.values.shape[2])
-        real = True if batch.lengths is None else steps < batch.lengths[:, None, None]
-        values = batch.values
+        values, real = (
+            batch.values,
+            np.arange(batch.values.shape[2]) < lengths(batch)[:, None, None],
+        )
         return values.min((1, 2), where=real, initial=0), values.max((1, 2), where=real, initial=0)
 
     (x_low, x_high), (y_low, y_high) = extremes(x), extremes(y)
-    shared = np.maximum(np.minimum.outer(x_high, y_high), -np.maximum.outer(x_low, y_low))
-    return ~np.isfinite(shared)
+    return (np.minimum.outer(x_high, y_high) < np.inf) & (np.maximum.outer(x_low, y_low) > -np.inf)
 
 
-def _pairs(
-    x: Batch, y: Batch, metric: Metric, wanted: np.ndarray, scale: np.floating
-) -> np.ndarray:
-    """Final cells of the wanted pairs, with every difference scaled, in the type of `scale`."""
-
-    def prepare(batch: Batch, direction: int) -> tuple[np.ndarray, ...]:
-        n, channels, width = batch.values.shape
-        padded = np.zeros((n, channels, width + _WITHIN_LANES), scale.dtype)
-        padded[:, :, :width] = batch.values[:, :, ::direction]
-        lengths = _lengths(batch)
-        return padded, lengths, np.array([metric.radius_for(n, n) for n in lengths.tolist()])
-
-    sums = np.zeros(wanted.shape, scale.dtype)
-    _within(scale.dtype)(*prepare(x, 1), *prepare(y, -1), wanted, scale, sums)
-    return sums
+def _holds_below(size: float, *batches: Batch) -> bool:
+    """Only samples this close to zero can differ by so little that the square underflows."""
+    return any(((np.abs(batch.values) < size) & (batch.values != 0)).any() for batch in batches)
 
 
 @helper
@@ -96,84 +97,128 @@ def _band(x_length: int, y_length: int, radius: int) -> tuple[int, int]:
 
 @cache
 def _across(dtype: np.dtype) -> Callable:
-    real, lanes, series = dtype.type, _ACROSS_BYTES // dtype.itemsize, array(dtype, 3)
+    real, lanes, integers = dtype.type, _ACROSS_BYTES // dtype.itemsize, array(np.int64, 1)
+    side, result = (array(dtype, 3), integers, integers), array(dtype, 2, writable=True)
 
-    @kernel(series, series, types.intp, array(dtype, 2, writable=True), variant=dtype.name)
-    def dtw_across(x: np.ndarray, y: np.ndarray, radius: int, sums: np.ndarray) -> None:
-        """One series of x against a vector of y's, row by row."""
-        (n, channels, x_length), (m, _, y_length) = x.shape, y.shape
-        lag, lead = _band(x_length, y_length, radius)
-        packed = np.zeros((channels * y_length, lanes), real)
-        row = np.empty((y_length + 1, lanes), real)  # cell j is at j + 1
+    @kernel(*side, *side, integers, array(bool, 2), result, variant=dtype.name)
+    def dtw_across(
+        x: np.ndarray,
+        x_lengths: np.ndarray,
+        x_radii: np.ndarray,
+        y: np.ndarray,
+        y_lengths: np.ndarray,
+        y_radii: np.ndarray,
+        shortest_first: np.ndarray,
+        pending: np.ndarray,
+        roots: np.ndarray,
+    ) -> None:
+        """One series of x against a vector of y's, row by row, through the union of their bands."""
+        _, channels, width = y.shape
+        packed = np.zeros((channels * width, lanes), real)
+        row = np.empty((width + 1, lanes), real)  # cell j is at j + 1
+        tolls = np.empty((x.shape[2] + width, lanes), real)  # by j - i: infinite off a lane's band
         wall = full(real(np.inf), lanes)
-        for first in range(0, m, lanes):
-            for c in range(channels):
-                transpose(y[first : first + lanes, c], packed[c * y_length :])
-            for a in range(n):
-                for j in range(y_length + 1):
-                    store(row, j, 0, wall)
-                store(row, 0, 0, full(real(0), lanes))
+        for first in range(0, len(y), lanes):
+            group = shortest_first[first : first + lanes]
+            y_length, x_length, lag, lead = y_lengths[group[-1]], 0, 0, 0
+            ragged = y_lengths[group[0]] < y_length  # if not, one toll serves, and stays in cache
+            for lane, b in enumerate(group):
+                for c in range(channels):
+                    for j in range(y_lengths[b]):
+                        packed[c * width + j, lane] = y[b, c, j]
+            for a in range(len(x)):
+                wanted = False
+                for b in group:
+                    wanted |= pending[a, b]
+                if not wanted:
+                    continue
+                if x_lengths[a] != x_length:
+                    x_length, lag, lead = x_lengths[a], 0, 0
+                    for offset in range(x_length + y_length):
+                        store(tolls, offset, 0, wall, 1)
+                    for lane, b in enumerate(group):
+                        back, ahead = _band(x_length, y_lengths[b], max(x_radii[a], y_radii[b]))
+                        lag, lead = max(lag, back), max(lead, ahead)
+                        for offset in range(-min(back, x_length), min(ahead + 1, y_length)):
+                            tolls[x_length + offset, lane] = 0
+
+                store(row, 0, 0, full(real(0), lanes), 1)
+                for j in range(y_length):
+                    store(row, j + 1, 0, wall, 1)
                 for i in range(x_length):
                     start, sample = max(i - lag, 0), x[a, 0, i]
-                    corner, left = load(row, start, 0, lanes), wall
-                    store(row, start, 0, wall)
+                    corner, left = load(row, start, 0, wall), wall
+                    store(row, start, 0, wall, 1)
                     for j in range(start, min(i + lead + 1, y_length)):
-                        difference = load(packed, j, 0, lanes) - sample
-                        cost = difference * difference
+                        difference = load(packed, j, 0, wall) - sample
+                        toll = load(tolls, x_length + (j - i) * ragged, 0, wall)
+                        cost = simd.multiply_add(difference, difference, toll)
                         for c in range(1, channels):
-                            difference = load(packed, c * y_length + j, 0, lanes) - x[a, c, i]
+                            difference = load(packed, c * width + j, 0, wall) - x[a, c, i]
                             cost = cost + difference * difference
-                        above = load(row, j + 1, 0, lanes)
-                        left = cost + minimum(minimum(above, corner), left)
-                        corner = above
-                        store(row, j + 1, 0, left)
-                for lane in range(min(lanes, m - first)):
-                    sums[a, first + lane] = row[y_length, lane]
+                        above = load(row, j + 1, 0, wall)
+                        left, corner = cost + minimum(minimum(above, corner), left), above
+                        store(row, j + 1, 0, left, 1)
+                for lane, b in enumerate(group):
+                    if pending[a, b]:
+                        roots[a, b] = np.sqrt(row[y_lengths[b], lane])
 
     return dtw_across
 
 
+def _one_pair(
+    x: np.ndarray, y: np.ndarray, radius: int, scale: np.floating, threaded: bool
+) -> np.floating:
+    """The last cell, in the type of `scale`. Blocks on one anti-diagonal are independent."""
+    x_length, y_length = x.shape[1], y.shape[1]
+    lag, lead = _band.py_func(x_length, y_length, radius)
+    # The latest cell (i, j) of each diagonal, at place y_length - j + i, even and odd places apart.
+    front = np.full((2, (x_length + y_length) // 2 + 1), np.inf, scale.dtype)
+    front[y_length % 2, y_length // 2] = 0
+    x, backwards = (np.ascontiguousarray(series, scale.dtype) for series in (x, y[:, ::-1]))
+    advance = partial(_within(scale.dtype), x, backwards, lag, lead, scale, front)
+    for wave in range(0, x_length + y_length, _BLOCK):
+        corners = [
+            (i, wave - i)
+            for i in range(0, min(wave + 1, x_length), _BLOCK)
+            if wave - i < y_length and -lag - _BLOCK < wave - 2 * i < lead + _BLOCK
+        ]
+        list((run_parallel if threaded else map)(advance, corners))
+    return front[x_length % 2, x_length // 2]
+
+
 @cache
 def _within(dtype: np.dtype) -> Callable:
-    real, lanes = dtype.type, _WITHIN_LANES
-    side = array(dtype, 3), array(np.int64, 1), array(np.int64, 1)
+    real, series, index = dtype.type, array(dtype, 2), types.intp
+    state = from_dtype(dtype), array(dtype, 2, writable=True), types.UniTuple(index, 2)
 
-    @kernel(
-        *side,
-        *side,
-        array(bool, 2),
-        from_dtype(dtype),
-        array(dtype, 2, writable=True),
-        variant=dtype.name,
-    )
-    def dtw_within(x, x_lengths, x_radii, y_reversed, y_lengths, y_radii, wanted, scale, sums):  # type: ignore[no-untyped-def]
-        """One pair at a time, along anti-diagonals, whose cells do not depend on each other."""
-        cells = np.empty((3, x.shape[2] + 2), real)  # the last three diagonals; row i is at i + 1
-        y_first = y_reversed.shape[2] - lanes - 1
-        for a in range(len(x)):
-            for b in range(len(y_reversed)):
-                if not wanted[a, b]:
-                    continue
-                xs, ys, x_length, y_length = x[a], y_reversed[b], x_lengths[a], y_lengths[b]
-                lag, lead = _band(x_length, y_length, max(x_radii[a], y_radii[b]))
-                new, older, old = 0, 1, 2
-                cells[older, 0], cells[old, 0], cells[old, 1] = 0, np.inf, np.inf
-                for d in range(x_length + y_length - 1):
-                    low = max(0, d - y_length + 1, (d - lead + 1) >> 1)
-                    high = min(d, x_length - 1, (d + lag) >> 1)
-                    for i in range(low, high + 1, lanes):
-                        cost = full(real(0), lanes)
-                        for c in range(len(xs)):
-                            difference = (
-                                load(xs, c, i, lanes) - load(ys, c, y_first - d + i, lanes)
-                            ) * scale
-                            cost = cost + difference * difference
-                        sides = minimum(load(cells, old, i, lanes), load(cells, old, i + 1, lanes))
-                        store(
-                            cells, new, i + 1, cost + minimum(sides, load(cells, older, i, lanes))
-                        )
-                    cells[new, low] = cells[new, high + 2] = np.inf
-                    new, older, old = older, old, new
-                sums[a, b] = cells[old, x_length]
+    @kernel(series, series, index, index, *state, variant=dtype.name)
+    def dtw_within(
+        x: np.ndarray,
+        y_backwards: np.ndarray,
+        lag: int,
+        lead: int,
+        scale: float,
+        front: np.ndarray,
+        corner: tuple[int, int],
+    ) -> None:
+        """Moves the front through a block by anti-diagonals, whose cells are independent."""
+        (top, left), y_length = corner, y_backwards.shape[1]
+        bottom, right = min(top + _BLOCK, x.shape[1]) - 1, min(left + _BLOCK, y_length) - 1
+        costs = np.zeros(_BLOCK, real)
+        for d in range(top + left, bottom + right + 1):
+            i = max(top, d - right, (d - lead + 1) >> 1)
+            count = min(bottom, d - left, (d + lag) >> 1) + 1 - i
+            place = y_length - d + 2 * i
+            cells, sides = front[place & 1, place >> 1 :], front[~place & 1, (place - 1) >> 1 :]
+            for c in range(len(x)):
+                xs, ys = x[c, i:], y_backwards[c, y_length - 1 - d + i :]
+                for k in range(count):
+                    difference = (xs[k] - ys[k]) * scale
+                    cost = difference * difference + costs[k] if c else difference * difference
+                    if c < len(x) - 1:
+                        costs[k] = cost
+                    else:
+                        cells[k] = cost + min(sides[k], sides[k + 1], cells[k])
 
     return dtw_within

@@ -1,7 +1,7 @@
 """Explicit SIMD for Numba, in generic LLVM vectors that each CPU splits to fit its registers.
 
-Vectors take + - * and abs, and a scalar after the first operand stands for every lane. Loads and stores
-check no bounds, and need a unit stride along the array's last axis.
+Vectors take + - * and abs; after the first operand, a scalar stands for every lane. Loads and
+stores check no bounds, and need a unit stride along the matrix's rows.
 """
 
 import operator
@@ -21,11 +21,11 @@ _INT = ir.IntType(32)
 _SQUARE = 8  # the side of a block that is transposed in registers
 _SOURCE_DIGEST = zlib.crc32(Path(__file__).read_bytes())
 
-# For the functions that kernels call. Without reference counts, passing an array costs nothing.
+# For the functions that kernels call. They count no references, so must never return an array.
 helper = njit(_nrt=False, forceinline=True, error_model="numpy", no_cpython_wrapper=True)
 
 
-def kernel(*arguments: types.Type, variant: str = "") -> Callable[[Callable], Callable]:
+def kernel(*arguments: types.Type, variant: str) -> Callable[[Callable], Callable]:
     """Compiles a function for these argument types alone, free of the GIL and cached on disk."""
 
     def build(function: Callable) -> Callable:
@@ -57,72 +57,91 @@ def _shuffle(builder: Any, a: Any, b: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INT, len(order)), order))
 
 
-def _as_vector(context: Any, builder: Any, value: Any, given: types.Type, vector: Vector) -> Any:
-    if given == vector:
-        return value
-    empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
-    one = builder.insert_element(empty, context.cast(builder, value, given, vector.dtype), _INT(0))
-    return _shuffle(builder, one, empty, [0] * vector.lanes)
+def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
+    empty = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
+    return _shuffle(builder, builder.insert_element(empty, scalar, _INT(0)), empty, [0] * lanes)
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any, vector: Vector) -> Any:
-    """Of the vector at array[i, j], these being the call's first three arguments."""
-    matrix = context.make_array(signature.args[0])(context, builder, values[0])
-    offset = builder.mul(values[1], builder.extract_value(matrix.strides, 0))
-    row = builder.gep(builder.bitcast(matrix.data, cgutils.voidptr_t), [offset])
-    start = builder.gep(builder.bitcast(row, matrix.data.type), [values[2]])
-    return builder.bitcast(start, context.get_value_type(vector).as_pointer())
+def _pointer(context: Any, builder: Any, kind: Any, matrix: Any, i: Any, j: Any, lanes: int) -> Any:
+    fields = context.make_array(kind)(context, builder, matrix)
+    offset = builder.mul(i, builder.extract_value(fields.strides, 0))
+    row = builder.gep(builder.bitcast(fields.data, cgutils.voidptr_t), [offset])
+    start = builder.gep(builder.bitcast(row, fields.data.type), [j])
+    return builder.bitcast(start, context.get_value_type(Vector(kind.dtype, lanes)).as_pointer())
 
 
 @intrinsic(prefer_literal=True)
 def full(_: Any, value: Any, lanes: Any) -> Any:
-    vector = Vector(value, lanes.literal_value)
-
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _as_vector(context, builder, values[0], value, vector)
+        return _repeat(builder, values[0], lanes.literal_value)
 
-    return vector(value, lanes), emit
-
-
-@intrinsic(prefer_literal=True)
-def load(_: Any, matrix: Any, i: Any, j: Any, lanes: Any) -> Any:
-    vector = Vector(matrix.dtype, lanes.literal_value)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values, vector), align=1)
-
-    return vector(matrix, types.intp, types.intp, lanes), emit
+    return Vector(value, lanes.literal_value)(value, lanes), emit
 
 
 @intrinsic
-def store(_: Any, matrix: Any, i: Any, j: Any, vector: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[3], _address(context, builder, signature, values, vector), align=1)
-
-    return types.void(matrix, types.intp, types.intp, vector), emit
-
-
-def _lanewise(function: Any, operation: Callable, result: types.Type | None = None) -> Any:
-    """Gives a function a meaning for vectors: an operation on an LLVM builder and its operands."""
-
-    def first_vector(operands: Any) -> Any:
-        return next((given for given in operands if isinstance(given, Vector)), None)
-
-    def infer(a: Any, b: Any = None, c: Any = None) -> Any:
-        vector = first_vector((a, b, c))
-        return vector and (result or vector)
+def load(_: Any, matrix: Any, i: Any, j: Any, like: Any) -> Any:
+    """The vector from matrix[i, j] on, with as many lanes as `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector, pairs = first_vector(signature.args), zip(values, signature.args, strict=True)
-        return operation(builder, *(_as_vector(context, builder, *pair, vector) for pair in pairs))
+        return builder.load(_pointer(context, builder, matrix, *values[:3], like.lanes), align=1)
+
+    return Vector(matrix.dtype, like.lanes)(matrix, types.intp, types.intp, like), emit
+
+
+@intrinsic(prefer_literal=True)
+def store(_: Any, matrix: Any, i: Any, j: Any, vector: Any, rows: Any) -> Any:
+    """Stores a vector from matrix[i, j] on, cut into so many rows."""
+    width = vector.lanes // rows.literal_value
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target, i, j, whole, _ = values
+        for row, lanes in enumerate(np.arange(vector.lanes).reshape(-1, width).tolist()):
+            place = _pointer(
+                context, builder, matrix, target, builder.add(i, i.type(row)), j, width
+            )
+            builder.store(_shuffle(builder, whole, whole, lanes), place, align=1)
+
+    return types.void(matrix, types.intp, types.intp, vector, rows), emit
+
+
+@intrinsic
+def concatenate(_: Any, a: Any, b: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _shuffle(builder, values[0], values[1], list(range(2 * a.lanes)))
+
+    return Vector(a.dtype, 2 * a.lanes)(a, a), emit
+
+
+@intrinsic
+def convert(_: Any, vector: Any, dtype: Any) -> Any:
+    result = Vector(dtype.instance_type, vector.lanes)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        cast = builder.fpext if result.dtype == types.float64 else builder.fptrunc
+        return cast(values[0], context.get_value_type(result))
+
+    return result(vector, dtype), emit
+
+
+def _lanewise(operation: Callable, function: Any = None, result: types.Type | None = None) -> Any:
+    """Makes a function of vectors, or extends one, from an operation on an LLVM builder."""
+    function = function or (lambda: None)
+
+    def infer(vector: Any, second: Any = None, third: Any = None) -> Any:
+        return (result or vector) if isinstance(vector, Vector) else None
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector, operands = signature.args[0], []
+        for value, given in zip(values, signature.args):
+            if given != vector:
+                scalar = context.cast(builder, value, given, vector.dtype)
+                value = _repeat(builder, scalar, vector.lanes)
+            operands.append(value)
+        return operation(builder, *operands)
 
     type_callable(function)(lambda _: infer)
     lower_builtin(function, Vector, types.VarArg(types.Any))(emit)
     return function
-
-
-def _define(operation: Callable, result: types.Type | None = None) -> Any:
-    return _lanewise(lambda: None, operation, result)
 
 
 def _llvm(name: str) -> Callable:
@@ -139,9 +158,8 @@ def _llvm(name: str) -> Callable:
 def _larger_magnitude(builder: Any, a: Any, b: Any) -> Any:
     """Compares the bits of values with no sign: as integers, NaN exceeds infinity and is kept."""
     bits = ir.VectorType(ir.IntType(32 if a.type.element == ir.FloatType() else 64), a.type.count)
-    return builder.select(
-        builder.icmp_signed(">", *(builder.bitcast(v, bits) for v in (a, b))), a, b
-    )
+    larger = _llvm("smax")(builder, builder.bitcast(a, bits), builder.bitcast(b, bits))
+    return builder.bitcast(larger, a.type)
 
 
 def _any_outside(builder: Any, a: Any, low: Any, high: Any) -> Any:
@@ -149,43 +167,50 @@ def _any_outside(builder: Any, a: Any, low: Any, high: Any) -> Any:
     return cgutils.is_true(builder, builder.bitcast(outside, ir.IntType(a.type.count)))
 
 
-_lanewise(operator.add, ir.IRBuilder.fadd)
-_lanewise(operator.sub, ir.IRBuilder.fsub)
-_lanewise(operator.mul, ir.IRBuilder.fmul)
-_lanewise(abs, _llvm("fabs"))
-sqrt = _define(_llvm("sqrt"))
-power = _define(_llvm("pow"))
-multiply_add = _define(_llvm("fmuladd"))
-minimum = _define(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", b, a), b, a))
-larger_magnitude = _define(_larger_magnitude)
-any_outside = _define(_any_outside, types.boolean)
+_lanewise(ir.IRBuilder.fadd, operator.add)
+_lanewise(ir.IRBuilder.fsub, operator.sub)
+_lanewise(ir.IRBuilder.fmul, operator.mul)
+_lanewise(_llvm("fabs"), abs)
+sqrt = _lanewise(_llvm("sqrt"))
+power = _lanewise(_llvm("pow"))
+multiply_add = _lanewise(_llvm("fmuladd"))
+minimum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", b, a), b, a))
+larger_magnitude = _lanewise(_larger_magnitude)
+any_outside = _lanewise(_any_outside, result=types.boolean)
+
+
+@intrinsic
+def prefetch(_: Any, matrix: Any, i: Any, j: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        place = builder.bitcast(_pointer(context, builder, matrix, *values, 1), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [place.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [place, _INT(0), _INT(3), _INT(1)])  # to read, into level 2, data
+
+    return types.void(matrix, types.intp, types.intp), emit
 
 
 @intrinsic
 def _transpose_square(_: Any, source: Any, i: Any, j: Any, target: Any) -> Any:
-    vector, half = Vector(source.dtype, _SQUARE), _SQUARE // 2
-
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        def address(matrix: int, row: Any, step: int, column: Any) -> Any:
-            place = values[matrix], builder.add(row, row.type(step)), column
-            return _address(context, builder, types.void(signature.args[matrix]), place, vector)
+        def pointers(kind: Any, matrix: Any, top: Any, left: Any) -> list:
+            rows = [builder.add(top, top.type(row)) for row in range(_SQUARE)]
+            return [_pointer(context, builder, kind, matrix, row, left, _SQUARE) for row in rows]
 
-        _, i, j, _ = values
-        rows = [builder.load(address(0, i, step, j), align=1) for step in range(_SQUARE)]
-        # Swap the off-diagonal quarters of ever smaller squares.
-        for size in (half, half // 2, half // 4):
+        rows = [builder.load(pointer, align=1) for pointer in pointers(source, *values[:3])]
+        for size in (4, 2, 1):  # swap the off-diagonal quarters of ever smaller squares
             low = [lane - size + _SQUARE if lane & size else lane for lane in range(_SQUARE)]
             for a in (row for row in range(_SQUARE) if not row & size):
                 pair = rows[a], rows[a + size]
                 rows[a] = _shuffle(builder, *pair, low)
                 rows[a + size] = _shuffle(builder, *pair, [lane + size for lane in low])
-        for step, row in enumerate(rows):
-            builder.store(row, address(3, j, step, i), align=1)
+        for row, pointer in zip(rows, pointers(target, values[3], values[2], values[1])):
+            builder.store(row, pointer, align=1)
 
     return types.void(source, types.intp, types.intp, target), emit
 
 
-@njit(_nrt=False, no_cpython_wrapper=True)
+@helper
 def transpose(source: np.ndarray, target: np.ndarray) -> None:
     """Writes source's transpose into the top left of target."""
     n, m = source.shape
