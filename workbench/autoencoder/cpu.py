@@ -43,7 +43,6 @@ class CpuEngine:
 
     def __init__(self, settings: Settings, optimizer: Optimizer) -> None:
         self._settings = settings
-        self._rule = optimizer.rule
         self._layers = ["", *optimizer.slots]
         items, hidden = settings.items, settings.hidden
         self._shapes = {
@@ -56,6 +55,8 @@ class CpuEngine:
             name: np.zeros((len(self._layers), np.prod(shape)), float32)
             for name, shape in self._shapes.items()
         }
+        margins = settings.one_target, settings.zero_target, settings.one_scale, settings.zero_scale
+        self._margins = tuple(map(float32, margins))
         self._snapshots: dict[str, dict[str, np.ndarray]] = {}
         self._loss = self._regularization = 0.0
         threads = min(thread_count(), -(-items // CHUNK))
@@ -97,7 +98,7 @@ class CpuEngine:
         with serial_blas(), np.errstate(all="ignore"):
             for done, batch in enumerate(range(first_batch, first_batch + count)):
                 rows = self._order[batch * size : (batch + 1) * size]
-                self._step(rows, plan_update(optimizer, self._rule, step + done, len(rows)))
+                self._step(rows, plan_update(optimizer, step + done, len(rows)))
 
     def collect(self) -> tuple[float, float]:
         totals = self._loss, self._regularization
@@ -126,13 +127,14 @@ class CpuEngine:
         log_totals = np.empty(0, float32)
         if settings.loss == "multinomial":
             with timed("softmax_normalizer"):
-                parts = self._over_items(_log_totals, state["W2"], state["b2"], hidden)
+                parts = self._over_items(_log_totals, self._view("W2").T, self._view("b2"), hidden)
                 log_totals = np.logaddexp.reduce(parts).astype(float32)
         with timed("decode_and_update"):
-            margins = settings.one_target, settings.zero_target
-            loss = (*map(float32, (*margins, settings.one_scale, settings.zero_scale)),)
-            arguments = state["W2"], state["b2"], hidden, batch, loss, lengths, log_totals, plan
+            bias_gradient = np.empty(settings.items, float32)
+            targets = batch, self._margins, lengths, log_totals
+            arguments = state["W2"], self._view("b2"), hidden, *targets, plan, bias_gradient
             deltas, losses, penalties = zip(*self._over_items(_decode, *arguments), strict=True)
+            update(state["b2"], 0, bias_gradient, plan.for_biases())
 
         with timed("hidden_delta"):
             delta = sum(deltas[1:], deltas[0])
@@ -142,7 +144,7 @@ class CpuEngine:
                 delta += (beta * ((1 - p) / (1 - mean) - p / mean)).astype(float32)
             delta *= 1 - hidden**2 if settings.activation == "tanh" else hidden * (1 - hidden)
         with timed("update_encoder"):
-            update(state["b1"], 0, delta.sum(axis=0), plan, False)
+            update(state["b1"], 0, delta.sum(axis=0), plan.for_biases())
             penalty = sum(self._over_items(_update_encoder, state["W1"], delta, batch, plan))
         self._loss += sum(losses)
         self._regularization += len(rows) * (penalty + sum(penalties))
@@ -248,7 +250,7 @@ def _update_encoder(
                 _add_scaled(
                     buffer[i * width : (i + 1) * width], values[entry], delta[places[entry]]
                 )
-        penalty += update(state, start * width, buffer[: count * width], plan, True)
+        penalty += update(state, start * width, buffer[: count * width], plan)
     return penalty
 
 
@@ -257,20 +259,16 @@ def _log_totals(
     first: int, last: int, weights: np.ndarray, biases: np.ndarray, hidden: np.ndarray
 ) -> np.ndarray:
     """Each row's log of the sum of exp(logit) over a range of items."""
-    rows, width = hidden.shape
-    buffer = np.empty((CHUNK, rows), float32)
-    result = np.full(rows, -np.inf)
+    rows = len(hidden)
+    buffer, result = np.empty((CHUNK, rows), float32), np.full(rows, -np.inf)
     for start in range(first, last, CHUNK):
-        count = min(CHUNK, last - start)
-        chunk = weights[0, start * width : (start + count) * width].reshape(count, width)
-        logits = np.dot(chunk, hidden.T, buffer[:count])
+        stop = min(start + CHUNK, last)
+        logits = np.dot(weights[start:stop], hidden.T, buffer[: stop - start])
         peaks, totals = np.full(rows, -np.inf, float32), np.zeros(rows, float32)
-        for i in range(count):
-            bias = biases[0, start + i]
+        for i, bias in enumerate(biases[start:stop]):
             for row in range(rows):
                 peaks[row] = max(peaks[row], logits[i, row] + bias)
-        for i in range(count):
-            bias = biases[0, start + i]
+        for i, bias in enumerate(biases[start:stop]):
             for row in range(rows):
                 totals[row] += exp_negative(logits[i, row] + bias - peaks[row])
         for row in range(rows):
@@ -317,7 +315,7 @@ def _multinomial(
 def _decode(
     first: int,
     last: int,
-    weights: np.ndarray,
+    state: np.ndarray,
     biases: np.ndarray,
     hidden: np.ndarray,
     batch: Batch,
@@ -325,35 +323,34 @@ def _decode(
     lengths: np.ndarray,
     log_totals: np.ndarray,
     plan: Update,
+    bias_gradient: np.ndarray,
 ) -> tuple[np.ndarray, float, float]:
-    """Trains the output layer on a range of items. The loss is multinomial given `log_totals`.
+    """Trains W2 on a range of items. Given `log_totals`, the loss is the multinomial one.
 
     Returns the range's share of the hidden layer's gradient, the loss and the regularisation.
     """
     starts, places, _ = batch
     rows, width = hidden.shape
-    buffer, ones = np.empty((CHUNK, rows), float32), np.zeros(rows, float32)
-    gradient, bias_gradient = np.empty((CHUNK, width), float32), np.empty(CHUNK, float32)
+    weights = state[0].reshape(len(biases), width)
+    buffer, gradient = np.empty((CHUNK, rows), float32), np.empty((CHUNK, width), float32)
     back, share = np.zeros((rows, width), float32), np.empty((rows, width), float32)
+    ones = np.zeros(rows, float32)  # one item's targets
     loss = penalty = 0.0
     for start in range(first, last, CHUNK):
-        count = min(CHUNK, last - start)
-        chunk = weights[0, start * width : (start + count) * width].reshape(count, width)
-        cells = np.dot(chunk, hidden.T, buffer[:count])
-        for i in range(count):
-            bias, entries = biases[0, start + i], range(starts[start + i], starts[start + i + 1])
-            for entry in entries:
+        chunk = weights[start : min(start + CHUNK, last)]
+        cells = np.dot(chunk, hidden.T, buffer[: len(chunk)])
+        for item in range(start, start + len(chunk)):
+            column, bias = cells[item - start], biases[item]
+            for entry in range(starts[item], starts[item + 1]):
                 ones[places[entry]] = ONE
             if len(log_totals):
-                part, bias_gradient[i] = _multinomial(cells[i], bias, ones, lengths, log_totals)
+                part, bias_gradient[item] = _multinomial(column, bias, ones, lengths, log_totals)
             else:
-                part, bias_gradient[i] = _marginal(cells[i], bias, ones, margins)
-            loss += part
-            for entry in range(starts[start + i], starts[start + i + 1]):
+                part, bias_gradient[item] = _marginal(column, bias, ones, margins)
+            loss += np.float64(part)
+            for entry in range(starts[item], starts[item + 1]):
                 ones[places[entry]] = ZERO
         _add_scaled(back.ravel(), ONE, np.dot(cells.T, chunk, share).ravel())
-        penalty += update(
-            weights, start * width, np.dot(cells, hidden, gradient[:count]).ravel(), plan, True
-        )
-        update(biases, start, bias_gradient[:count], plan, False)
+        chunk_gradient = np.dot(cells, hidden, gradient[: len(chunk)])
+        penalty += update(state, start * width, chunk_gradient.ravel(), plan)
     return back, loss, penalty

@@ -73,26 +73,25 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
             sparsity = number("sparsity's p", p, "(0, 1)"), number("sparsity's beta", beta)
         if output_bias is not None:
             output_bias = number("output_bias", output_bias, "[-100, 100]")
-        settings = {
-            "hidden": whole("hidden", hidden, 1, 1024),
-            "activation": one_of("activation", activation, "logistic", "tanh"),
-            "loss": one_of("loss", loss, "marginal", "multinomial"),
-            "noise": number("noise", noise, "[0, 1)"),
-            "sparsity": sparsity,
-            "one_target": number("one_target", one_target, "(0, 1]"),
-            "zero_target": number("zero_target", zero_target, "[0, 1)"),
-            "one_scale": number("one_scale", one_scale),
-            "zero_scale": number("zero_scale", zero_scale),
-            "normalize": one_of("normalize", normalize, True, False),
-            "output_bias": output_bias,
-            "optimizer": optimizer,
-            "batch_size": batch_size,
-            "shuffle": shuffle,
-            "precision": precision,
-            "seed": seed,
-            "device": device,
-        }
-        super().__init__(settings)
+        super().__init__(
+            hidden=whole("hidden", hidden, 1, 1024),
+            activation=one_of("activation", activation, "logistic", "tanh"),
+            loss=one_of("loss", loss, "marginal", "multinomial"),
+            noise=number("noise", noise, "[0, 1)"),
+            sparsity=sparsity,
+            one_target=number("one_target", one_target, "(0, 1]"),
+            zero_target=number("zero_target", zero_target, "[0, 1)"),
+            one_scale=number("one_scale", one_scale),
+            zero_scale=number("zero_scale", zero_scale),
+            normalize=one_of("normalize", normalize, True, False),
+            output_bias=output_bias,
+            optimizer=optimizer,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            precision=precision,
+            seed=seed,
+            device=device,
+        )
 
     @classmethod
     def dsstne(cls, **overrides: Any) -> Self:
@@ -190,8 +189,8 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
         odds = (matrix.nnz + 1) / (users * items - matrix.nnz + 1)
         defaults = {
             "output_bias": round(math.log(odds), 2) if settings["loss"] == "marginal" else 0.0,
-            # The loss is a mean over users, so a fixed prior on the weights decays as 1 / users.
-            "optimizer": Adam(0.003, weight_decay=float(f"{min(7 / users, 0.02):.2g}")),
+            # The loss is a mean over users, so a prior on the weights shrinks almost as 1 / users.
+            "optimizer": Adam(_scaled(0.005, users, 0.25), weight_decay=_scaled(0.008, users, 0.8)),
             "batch_size": 2 ** min(max(round(math.log2(users) / 2 + 0.5), 6), 9),
         }
         return settings | {
@@ -213,7 +212,7 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
         return Job(
             rows=users,
             batch_size=self._engine_batch,
-            default_epochs=min(max(round(50 * (1000 / users) ** 0.2), 20), 60),
+            default_epochs=max(round(_scaled(48, users, 0.2)), 15),
             chance_loss=max(1, *scales.values())
             * (rows.matrix.nnz / users + 1)
             * math.log1p(items),
@@ -254,7 +253,7 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
         return self._shapes_for(arrays["b2"].size)
 
     def _new_engine(self, batch_size: int) -> AutoencoderEngine:
-        values = self._settings | {"items": self._shapes["b2"][0], "batch_size": batch_size}
+        values = dict(self._settings, items=self._shapes["b2"][0], batch_size=batch_size)
         settings = Settings(**{field.name: values[field.name] for field in fields(Settings)})
         optimizer = self.optimizer or SGD(0)  # until data decides, one that keeps no state
         if isinstance(self.device, Gpu):
@@ -296,6 +295,11 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
             if len(model.items) != model._width or not model.items.is_unique:
                 raise ValueError(f"it must have {model._width} distinct item ids")
         return model
+
+
+def _scaled(value: float, users: int, power: float) -> float:
+    """Shrinks a setting that suits 700 users to suit more, and rounds it to two digits."""
+    return float(f"{value * min(700 / users, 1) ** power:.2g}")
 
 
 def _not_empty(rows: Rows) -> Rows:

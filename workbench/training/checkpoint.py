@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from workbench.training.optimizers import OPTIMIZERS, Optimizer
 
@@ -27,12 +27,14 @@ def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arr
     """Replaces the file in one step: a crash leaves the old checkpoint or the new one."""
     path = Path(path).resolve()
     text = json.dumps(description, default=_encode)
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    content = save(arrays, {"format": FORMAT, "version": VERSION, "description": text})
     with TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        # safetensors writes an array's memory as it lies, whatever its strides.
-        arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-        save_file(arrays, draft, {"format": FORMAT, "version": VERSION, "description": text})
-        with draft.open("r+b") as file:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
 

@@ -45,10 +45,13 @@ class Update(NamedTuple):
     u_added: float32
     u_correction: float32
 
+    def for_biases(self) -> "Update":
+        return self._replace(weight_decay=ZERO, l1=ZERO)
 
-def plan_update(optimizer: Optimizer, rule: str, step: int, rows: int) -> Update:
+
+def plan_update(optimizer: Optimizer, step: int, rows: int) -> Update:
     """`step` updates came before this one, whose gradient is a sum over `rows` rows."""
-    mu, mu1 = optimizer.decays
+    rule, (mu, mu1) = optimizer.rule, optimizer.decays
     lr = optimizer.lr / (1 - mu ** (step + 1)) if rule == "adam" else optimizer.lr
     numbers = [1 / rows, lr, optimizer.weight_decay, optimizer.l1, mu, 1 - mu, mu1, 1 - mu1]
     return Update(list(SLOTS).index(rule), *map(float32, [*numbers, 1 / (1 - mu1 ** (step + 1))]))
@@ -61,15 +64,13 @@ def _flushed(value: float32, least: float) -> float32:
 
 
 @kernel
-def update(state: np.ndarray, start: int, g: np.ndarray, plan: Update, decays: bool) -> float:
+def update(state: np.ndarray, start: int, g: np.ndarray, plan: Update) -> float:
     """Updates a run of one parameter, and returns its regularisation term before the update.
 
     The rows of `state` are the flattened parameter and its slots. `g` is the gradient from column
     `start` on, and is overwritten. It should be short enough to stay in cache.
     """
     rule, per_row, lr, l2, l1, v_kept, v_added, u_kept, u_added, u_correction = plan
-    if not decays:
-        l2 = l1 = ZERO
     stop = start + len(g)
     w, v, u = state[0, start:stop], state[min(1, len(state) - 1), start:stop], state[-1, start:stop]
 

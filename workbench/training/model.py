@@ -24,7 +24,7 @@ Shapes = dict[str, tuple[int, ...]]
 class Model(Loop[ModelEngine], ABC):
     """A subclass checks its own settings, builds engines and gives them data."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, **settings: Any) -> None:
         optimizer, batch_size = settings["optimizer"], settings["batch_size"]
         if not isinstance(optimizer, Optimizer | None):
             raise TypeError(f"optimizer must be one such as wb.Adam(0.001), not {optimizer!r}")
