@@ -109,7 +109,7 @@ def _tile_shape(x: Batch, y: Batch, metric: Metric, square: bool) -> tuple[int, 
             break
         if square:
             height = width = width // 2
-        elif height > finest and width <= max(min(height, (1 << 16) // work), good_width):
+        elif height > finest and width <= max(min(height, (1 << 18) // work), good_width):
             height //= 2
         else:  # each tile repacks its part of y, so long series want tall tiles
             width //= 2

@@ -35,7 +35,8 @@ def fill(x: Batch, y: Batch, metric: Metric, out: np.ndarray, threaded: bool) ->
         roots = np.ones(out.shape, cell)
         if y.size >= 8 or y.values.shape[2] <= 64:  # else idle lanes cost more than a call a pair
             sides = _side(x, x_lengths, metric, cell), _side(y, y_lengths, metric, cell)
-            _across(cell)(*sides[0], *sides[1], np.argsort(y_lengths), pending, roots)
+            run = _across(cell, x.values.shape[1] > 1)
+            run(*sides[0], *sides[1], np.argsort(y_lengths), pending, roots)
         else:
             for i, j in np.argwhere(pending):
                 roots[i, j] = alone(i, j, cell.type(1))
@@ -96,11 +97,11 @@ def _band(x_length: int, y_length: int, radius: int) -> tuple[int, int]:
 
 
 @cache
-def _across(dtype: np.dtype) -> Callable:
+def _across(dtype: np.dtype, multichannel: bool) -> Callable:
     real, lanes, integers = dtype.type, _ACROSS_BYTES // dtype.itemsize, array(np.int64, 1)
     side, result = (array(dtype, 3), integers, integers), array(dtype, 2, writable=True)
 
-    @kernel(*side, *side, integers, array(bool, 2), result, variant=dtype.name)
+    @kernel(*side, *side, integers, array(bool, 2), result, variant=f"{dtype}_{multichannel}")
     def dtw_across(
         x: np.ndarray,
         x_lengths: np.ndarray,
@@ -113,7 +114,7 @@ def _across(dtype: np.dtype) -> Callable:
         roots: np.ndarray,
     ) -> None:
         """One series of x against a vector of y's, row by row, through the union of their bands."""
-        _, channels, width = y.shape
+        channels, width = y.shape[1] if multichannel else 1, y.shape[2]
         packed = np.zeros((channels * width, lanes), real)
         row = np.empty((width + 1, lanes), real)  # cell j is at j + 1
         tolls = np.empty((x.shape[2] + width, lanes), real)  # by j - i: infinite off a lane's band
@@ -121,7 +122,6 @@ def _across(dtype: np.dtype) -> Callable:
         for first in range(0, len(y), lanes):
             group = shortest_first[first : first + lanes]
             y_length, x_length, lag, lead = y_lengths[group[-1]], 0, 0, 0
-            ragged = y_lengths[group[0]] < y_length  # if not, one toll serves, and stays in cache
             for lane, b in enumerate(group):
                 for c in range(channels):
                     for j in range(y_lengths[b]):
@@ -151,7 +151,7 @@ def _across(dtype: np.dtype) -> Callable:
                     store(row, start, 0, wall, 1)
                     for j in range(start, min(i + lead + 1, y_length)):
                         difference = load(packed, j, 0, wall) - sample
-                        toll = load(tolls, x_length + (j - i) * ragged, 0, wall)
+                        toll = load(tolls, x_length + j - i, 0, wall)
                         cost = simd.multiply_add(difference, difference, toll)
                         for c in range(1, channels):
                             difference = load(packed, c * width + j, 0, wall) - x[a, c, i]
@@ -178,11 +178,9 @@ def _one_pair(
     x, backwards = (np.ascontiguousarray(series, scale.dtype) for series in (x, y[:, ::-1]))
     advance = partial(_within(scale.dtype), x, backwards, lag, lead, scale, front)
     for wave in range(0, x_length + y_length, _BLOCK):
-        corners = [
-            (i, wave - i)
-            for i in range(0, min(wave + 1, x_length), _BLOCK)
-            if wave - i < y_length and -lag - _BLOCK < wave - 2 * i < lead + _BLOCK
-        ]
+        top = max(0, wave - y_length + 1, (wave - lead - _BLOCK) // 2 + 1)
+        bottom = min(wave, x_length - 1, (wave + lag + _BLOCK - 1) // 2)
+        corners = [(i, wave - i) for i in range(top + -top % _BLOCK, bottom + 1, _BLOCK)]
         list((run_parallel if threaded else map)(advance, corners))
     return front[x_length % 2, x_length // 2]
 

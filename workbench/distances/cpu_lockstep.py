@@ -63,11 +63,13 @@ def _compile(kind: int, dtype: np.dtype) -> Callable:
                 for panel, j in enumerate(columns):
                     simd.transpose(y[j : j + lanes, start:stop], packed[panel * depth :])
                 for i in range(0, n, _ROWS):
+                    i1, i2, i3 = min(i + 1, n - 1), min(i + 2, n - 1), min(i + 3, n - 1)
+                    rows = x[i, start:], x[i1, start:], x[i2, start:], x[i3, start:]
                     for panel, j in enumerate(columns):
                         steps = packed[panel * depth : panel * depth + stop - start]
                         # What to prefetch: a lone pass over y is bound by memory.
                         ahead = y[j + panels * lanes :] if n <= _ROWS else steps[8:]
-                        total = _sum(kind, x[i:], start, steps, ahead, zero, p, one)
+                        total = _sum(kind, rows, steps, ahead, zero, p, one)
 
                         if length > depth:
                             place, wide = i // _ROWS * panels + panel, convert(total, np.float64)
@@ -99,33 +101,20 @@ def _compile(kind: int, dtype: np.dtype) -> Callable:
 
 @helper
 def _sum(
-    kind: int,
-    x: np.ndarray,
-    start: int,
-    panel: np.ndarray,
-    ahead: np.ndarray,
-    zero: Any,
-    p: float,
-    one: float,
+    kind: int, x: tuple, panel: np.ndarray, ahead: np.ndarray, zero: Any, p: float, one: float
 ) -> Any:
-    """The first four rows of x against a panel, in one vector. A missing row repeats the last."""
-    last = len(x) - 1
-    x0, x1, x2, x3 = (
-        x[0, start:],
-        x[min(1, last), start:],
-        x[min(2, last), start:],
-        x[min(3, last), start:],
-    )
+    """The sums of four rows of x against a panel, row after row in one vector."""
     total = concatenate(concatenate(zero, zero), concatenate(zero, zero))
     for run in range(0, len(panel), _RUN):
         s0 = s1 = s2 = s3 = zero
-        for t in range(np.uint64(run), np.uint64(min(run + _RUN, len(panel)))):
+        for u in range(min(_RUN, len(panel) - run)):
+            t = np.uint64(run + u)
             step = load(panel, t, 0, zero)
             simd.prefetch(ahead, 0, np.intp(t) * (_PANEL_BYTES // panel.itemsize))
-            s0 = _fold(kind, s0, step - x0[t], p, one)
-            s1 = _fold(kind, s1, step - x1[t], p, one)
-            s2 = _fold(kind, s2, step - x2[t], p, one)
-            s3 = _fold(kind, s3, step - x3[t], p, one)
+            s0 = _fold(kind, s0, step - x[0][t], p, one)
+            s1 = _fold(kind, s1, step - x[1][t], p, one)
+            s2 = _fold(kind, s2, step - x[2][t], p, one)
+            s3 = _fold(kind, s3, step - x[3][t], p, one)
         total = _join(kind, total, concatenate(concatenate(s0, s1), concatenate(s2, s3)))
     return total
 

@@ -1,0 +1,20 @@
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+import workbench as wb
+from workbench.distances import blocks
+
+
+@pytest.fixture
+def on(device):
+    """The public calls, bound to each device in turn."""
+    names = ("cdist", "pdist", "knn")
+    return SimpleNamespace(**{name: partial(getattr(wb, name), device=device) for name in names})
+
+
+@pytest.fixture
+def cut_into_blocks(monkeypatch):
+    """Once called, jobs run in square blocks of this side, as if they were enormous."""
+    return lambda side: monkeypatch.setattr(blocks, "block_shape", lambda *_: (side, side))

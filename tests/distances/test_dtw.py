@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+from distance_formulas import assert_close, assert_identical, expected, noise, z_normalised
+
+from workbench.io import SeriesSet
+
+
+def ragged(lengths, *channels, seed=0):
+    return [noise(*channels, length, seed=seed + 100 * i) for i, length in enumerate(lengths)]
+
+
+@pytest.mark.parametrize(("radius", "squared"), [(0, 19), (1, 19), (2, 1), (10**12, 1), (None, 1)])
+def test_worked_example(on, radius, squared):
+    D = on.cdist([[0, 0, 0, 3, 0, 0]], [[0, 3, 0, 0, 0, 1]], "dtw", radius=radius)
+    assert_close(D, [[np.sqrt(squared)]])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("radius", [None, 0, 1, 5])
+def test_awkward_shapes_match_the_recurrence(on, radius, dtype):
+    shapes = [(2, 3, 1, 1), (3, 35, 1, 9), (35, 3, 14, 2), (2, 17, 33, 31), (1, 2, 127, 129)]
+    for n, m, x_length, y_length in shapes:
+        X, Y = noise(n, x_length, dtype=dtype), noise(m, y_length, seed=1, dtype=dtype)
+        D = on.cdist(X, Y, "dtw", radius=radius)
+        assert D.dtype == dtype
+        assert_close(D, expected(X, Y, "dtw", radius=radius))
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "y_shape", "radius"),
+    [
+        ((512,), (512,), None),
+        ((512,), (513,), 40),
+        ((4097,), (4095,), 9),
+        ((2, 4100), (2, 4096), 0),
+        ((8300,), (20,), None),
+    ],
+)
+def test_long_series_alone_and_in_company(on, x_shape, y_shape, radius):
+    X, Y = noise(1, *x_shape), noise(9, *y_shape, seed=1)
+    alone = on.cdist(X, Y[:1], "dtw", radius=radius)
+    assert_close(alone, expected(X, Y[:1], "dtw", radius=radius))
+    assert_identical(on.cdist(X, Y, "dtw", radius=radius)[:, :1], alone)
+    assert_identical(on.cdist(Y[:1], X, "dtw", radius=radius), alone)
+
+
+def test_a_path_far_from_the_diagonal_of_a_long_pair(on):
+    X = np.zeros((2, 7000), np.float32)
+    X[0, 100], X[1, 6100] = 3, 4
+    assert on.pdist(X, "dtw").item() == on.pdist(X, "dtw", radius=6000).item() == 1
+    assert on.pdist(X, "dtw", radius=5999).item() == 5
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize("channels", [(), (2,)])
+@pytest.mark.parametrize("radius", [None, 0, 2])
+def test_ragged_series(on, radius, channels, normalize):
+    X = ragged([17, 2, 9, 9], *channels)
+    Y = ragged(np.random.default_rng(0).integers(2, 25, 40), *channels, seed=1)
+    sides = ([z_normalised(series) for series in side] if normalize else side for side in (X, Y))
+    wanted = expected(*sides, "dtw", radius=radius)
+    D = on.cdist(X, Y, "dtw", radius=radius, normalize=normalize)
+    np.testing.assert_allclose(D, wanted, rtol=1e-5, atol=1e-6 * normalize, equal_nan=False)
+
+
+@pytest.mark.parametrize("radius", [None, "7%"])
+def test_a_ragged_pair_does_not_depend_on_its_batch(on, cut_into_blocks, radius):
+    X = ragged([700, 1, 324, 325, 100, 512, 30, 513, 100, 64])  # on both sides of float32's limit
+    D = on.cdist(X, metric="dtw", radius=radius)
+    alone = [[on.cdist([x], [y], "dtw", radius=radius).item() for y in X] for x in X]
+    assert_identical(D, np.float32(alone))
+    cut_into_blocks(3)
+    assert_identical(on.cdist(X, metric="dtw", radius=radius), D)
+
+
+def test_padding_is_not_a_gap(on):
+    values = np.float32([[1, 2, np.nan, np.nan], [1, 1, 2, 4], [1, np.nan, 2, np.nan]])
+    series = SeriesSet(values, lengths=np.array([2, 4, 3]), labels=None, ids=None)
+    assert_identical(on.pdist(series, "dtw"), np.float32([2, np.nan, np.nan]))
+
+
+@pytest.mark.parametrize(
+    ("length", "band", "reach"),
+    [(100, "29%", 29), (100, "7%", 7), (427, "7%", 30), (100, "0%", 0), (200, "2.5%", 5)],
+)
+def test_a_percentage_is_rounded_up_exactly(on, length, band, reach):
+    spikes = np.eye(length, dtype=np.float32)[[10, 10 + reach, 11 + reach]]
+    assert_close(on.cdist(spikes[:1], spikes[1:], "dtw", radius=band), [[0, np.sqrt(2)]])
+
+
+def test_a_percentage_is_of_each_pairs_longer_series(on):
+    X = ragged([10, 41, 20, 33])
+    wanted = [
+        [expected([x], [y], "dtw", radius=-(-max(len(x), len(y)) // 10)).item() for y in X]
+        for x in X
+    ]
+    assert_close(on.cdist(X, metric="dtw", radius="10%"), wanted)
+
+
+def test_the_band_widens_by_the_difference_in_length(on):
+    short, long = [[0, 2, 0]], [[0, 0, 0, 0, 0, 2, 0]]
+    assert on.cdist(short, long, "dtw", radius=1).item() == 0
+    assert on.cdist(long, short, "dtw", radius=0).item() == 0
