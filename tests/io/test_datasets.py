@@ -118,7 +118,9 @@ def test_synthetic_data_is_seeded_and_exact(shape):
 
 
 def test_synthetic_tastes_beat_popularity():
-    train, test = (part.matrix for part in datasets.synthetic_movielens(3000, 2000, 90_000).split())
+    parts = datasets.synthetic_movielens(3000, 20_000, 300_000).split()
+    popular = np.argsort(parts[0].matrix.sum(axis=0))[-500:]
+    train, test = (part.matrix[:, popular] for part in parts)
     seen = train.toarray()
     inverse = np.linalg.inv(seen.T @ seen + 100 * np.eye(seen.shape[1]))  # the EASE model
 
@@ -126,7 +128,7 @@ def test_synthetic_tastes_beat_popularity():
         best = np.argsort(np.where(seen, np.inf, -scores))[:, :10]
         return np.take_along_axis(test.toarray(), best, axis=1).sum()
 
-    assert hits(-seen @ (inverse / inverse.diagonal())) > 1.1 * hits(seen.sum(axis=0))
+    assert hits(-seen @ (inverse / inverse.diagonal())) > 1.3 * hits(seen.sum(axis=0))
 
 
 def test_importing_the_readers_loads_no_compiler_or_downloader():

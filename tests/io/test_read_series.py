@@ -80,6 +80,12 @@ def test_spreadsheet_spellings(read, spelling):
     check(read("a.CSV", SPELLINGS[spelling]), labels=["a", "b", "a"], ids=["007", "7", "10"])
 
 
+def test_ids_that_look_like_gaps_stay_text(read):
+    check(
+        read("a.csv", "id,a,b\nNA,1,NA\nnull,?,2\n"), [[1, np.nan], [np.nan, 2]], ids=["NA", "null"]
+    )
+
+
 def test_overrides(read):
     ucr = LABELLED["ucr.tsv"]
     check(read("a.tsv", ucr, labels=None), np.c_[[1, 2, 1], VALUES])
@@ -135,6 +141,10 @@ def test_sensor_export_has_a_series_per_column(read, start):
     head, time = start.format("temp1,temp2,wind").split("\n")
     series = read("a.csv", head + "\n" + lines(time + "{values}"))
     check(series, VALUES.T, ids=["temp1", "temp2", "wind"])
+
+
+def test_a_single_column_is_one_series(read):
+    check(read("a.csv", "0.5\n1.5\n2\n"), [[0.5, 1.5, 2]])
 
 
 def test_parquet(tmp_path):

@@ -93,7 +93,7 @@ def _read_text(path: Path, choices: Choices) -> pd.DataFrame:
     # Every column is categorical, so each distinct text is parsed once, however often it occurs.
     frame = table.select(list(choices)).to_pandas(self_destruct=True)
     for role, column in frame.items():
-        cells, where = column.cat.categories, f"the {role} column"
+        cells, where = column.cat.categories.to_numpy(), f"the {role} column"
         filled = np.array([bool(cell.strip()) for cell in cells], bool)
         if role == "rating":
             parsed = text.to_numbers(cells[filled], where, decimal)

@@ -58,13 +58,16 @@ def read_series(
     return series
 
 
+@np.errstate(all="ignore")
 def _fits_float32(values: np.ndarray) -> bool:
-    """Whether every value is a float32, or is what its nearest float32 prints as."""
+    """Whether every value is a float32, or is its nearest float32 written to 6 to 9 digits."""
     for part in np.array_split(values.ravel(), values.size // 65536 + 1):
-        with np.errstate(over="ignore"):
-            narrow = part.astype(np.float32)
-        inexact = (narrow != part) & ~np.isnan(part)
-        if (narrow[inexact].astype(str).astype(np.float64) != part[inexact]).any():
+        narrow = part.astype(np.float32).astype(np.float64)
+        kept = (narrow == part) | np.isnan(part)
+        unit = 10 ** np.floor(np.log10(np.abs(narrow)))
+        for decimals in range(5, 9):
+            kept |= np.abs(np.round(narrow / unit, decimals) * unit / part - 1) < 1e-15
+        if not kept.all():
             return False
     return True
 
@@ -90,13 +93,13 @@ def _read_delimited(path: Path, header: bool | None) -> tuple[Table, list[str]]:
         skiprows=layout.skipped + header,
         names=range(width),
         dtype=dict.fromkeys(as_text, str),
-        na_values={c: [""] if c in as_text else text.GAPS for c in range(width)},
+        na_values=["", "NaN", "nan"],  # "NA" may be an id; among samples it is a gap all the same
         keep_default_na=False,
         skipinitialspace=True,
         low_memory=False,
-    ).dropna(how="all")
-    used = np.flatnonzero(frame.notna().any())
-    frame = frame.iloc[:, : used.max(initial=0) + 1]
+    )
+    filled = frame.notna().to_numpy()
+    frame = frame.iloc[filled.any(axis=1), : np.flatnonzero(filled.any(axis=0)).max(initial=0) + 1]
     if header and frame.shape[1] == len(first) + 1:  # R writes no name above the row names
         first = ["", *first]
     if header and frame.shape[1] > len(first):

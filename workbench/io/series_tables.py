@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_list_like
 
 from workbench.io import text
 from workbench.io.series import SeriesSet, pad
@@ -42,17 +43,21 @@ class Table:
     label_column: int | None = None  # where the file's format puts the label, if it has one
     from_text: bool = True
 
+    def __post_init__(self) -> None:
+        # Found once, as there may be a million columns and pandas is slow to hand over each.
+        self.numeric = {c for c, dtype in self.frame.dtypes.items() if dtype.kind in "biuf"}
+
     def title(self, column: int) -> str:
         return f"column {self.names[column]!r}" if self.names else f"column {column}"
 
     def is_nested(self, column: int) -> bool:
-        return pd.api.types.is_list_like(self.frame[column].iloc[0])
+        return column not in self.numeric and is_list_like(self.frame[column].iloc[0])
 
     def is_words(self, column: int) -> bool:
-        cells = self.frame[column]
-        if cells.dtype.kind in "biuf" or self.is_nested(column):
+        if column in self.numeric or self.is_nested(column):
             return False
-        filled = [cell for cell in cells.dropna().astype(str) if cell.strip() not in text.GAPS]
+        cells = self.frame[column].dropna().astype(str).tolist()
+        filled = [cell for cell in cells if cell.strip() not in text.GAPS]
         return bool(filled) and not any(map(text.is_number, filled))
 
     def is_dates(self, column: int) -> bool:
@@ -63,10 +68,15 @@ class Table:
         return all(map(text.is_number, cells)) and not (self.numbers(column) % 1 > 0).any()
 
     def numbers(self, column: int) -> np.ndarray:
-        cells = self.frame[column]
-        if cells.dtype.kind in "biuf":
-            return cells.to_numpy(np.float64, na_value=np.nan)
-        return text.to_numbers(cells, self.title(column), self.decimal)
+        if column in self.numeric:
+            return self.frame[column].to_numpy(np.float64, na_value=np.nan)
+        return text.to_numbers(self.frame[column].tolist(), self.title(column), self.decimal)
+
+    def matrix(self, columns: list[int]) -> np.ndarray:
+        frame = self.frame.reindex(columns=columns)
+        for column in sorted(set(columns) - self.numeric):
+            frame[column] = self.numbers(column)
+        return frame.to_numpy(np.float64, na_value=np.nan)
 
     def tags(self, column: int | None, fractions: bool = False) -> np.ndarray | None:
         """A column of labels or ids: text stays text unless it is plainly numbers."""
@@ -77,10 +87,11 @@ class Table:
             raise ValueError(f"{self.title(column)} is empty in data row {absent[0] + 1}")
         if not self.from_text:
             return cells.to_numpy()
-        tags = text.to_ids(cells.astype(str), self.title(column))
+        codes, distinct = pd.factorize(cells.astype(str))
+        tags = text.to_ids(distinct, self.title(column))
         if fractions and tags.dtype == object and all(map(text.PLAIN_NUMBER.fullmatch, tags)):
-            return tags.astype(np.float64)
-        return tags
+            tags = tags.astype(np.float64)
+        return tags[codes]
 
 
 def to_series(table: Table, choices: Choices) -> SeriesSet:
@@ -97,19 +108,20 @@ def to_series(table: Table, choices: Choices) -> SeriesSet:
         rows = table.frame[samples].itertuples(index=False)
         values, lengths = pad([[c for cell in row for c in _channels(cell)] for row in rows])
         return SeriesSet(values, lengths, labels, ids, notes)
-    values = np.column_stack([table.numbers(column) for column in samples])
-    repeats = ids is not None and not pd.Index(ids).is_unique
-    if ids is not None and repeats and ("time" in roles or len(samples) == 1):
+    values = table.matrix(samples)
+    if ids is not None and pd.Index(ids).has_duplicates and ("time" in roles or len(samples) == 1):
         order = _times(table, roles["time"]) if "time" in roles else np.arange(len(ids))
         return _from_long(values, labels, ids, order, [*notes, "a row per time step"])
     transpose = choices.transpose
     if transpose is None:
-        transpose = "time" in roles and labels is None and _is_row_number(table, roles.get("ids"))
+        is_log = "time" in roles and (ids is None or np.array_equal(ids, np.arange(len(ids))))
+        transpose = labels is None and (is_log or len(samples) == 1)
     if transpose:
         for cell in table.frame[roles["time"]] if "time" in roles else []:
             if not re.search(r"\d", str(cell)):
                 raise ValueError(f"{table.title(roles['time'])} holds {cell!r}, which is no time")
         names = np.array(table.names, dtype=object)[samples] if table.names else None
+        notes = [re.sub("^(ids|labels) from", "left out", note) for note in notes]
         return SeriesSet(values.T, ids=names, notes=[*notes, "a series per column"])
     return SeriesSet(values, None, labels, ids, notes)
 
@@ -127,7 +139,8 @@ def _assign_roles(table: Table, choices: Choices) -> tuple[dict[str, int], list[
         if (choice := getattr(choices, role)) not in ("auto", None)
     }
     chosen = [text.locate(choice, table.names or columns) for choice in choices.columns]
-    free = [column for column in columns if column not in {*roles.values(), *chosen}]
+    taken = {*roles.values(), *chosen}
+    free = [column for column in columns if column not in taken]
 
     def claim(role: str, column: int) -> None:
         if getattr(choices, role) == "auto" and role not in roles and column in free:
@@ -180,16 +193,10 @@ def _odd_columns(table: Table, free: list[int], by_name: bool) -> tuple[list[int
     return odd, False
 
 
-def _is_row_number(table: Table, column: int | None) -> bool:
-    return column is None or table.frame[column].astype(str).tolist() == [
-        str(row) for row in range(len(table.frame))
-    ]
-
-
 def _channels(cell: Any) -> list[np.ndarray]:
-    if not pd.api.types.is_list_like(cell):
+    if not is_list_like(cell):
         raise ValueError(f"a series is missing: found {cell!r} in place of a list")
-    nested = len(cell) and pd.api.types.is_list_like(cell[0])
+    nested = len(cell) and is_list_like(cell[0])
     return [np.asarray(channel, np.float64) for channel in (cell if nested else [cell])]
 
 

@@ -28,7 +28,7 @@ def generate(users: int, items: int, entries: int, seed: int) -> Interactions:
     # A deck of item cards for each taste. Popular items get extra cards, as repeats are put back.
     latent = rng.normal(size=(items, LATENT_SIZE)) @ rng.normal(size=(LATENT_SIZE, TASTES))
     appeal = np.exp(latent * (TASTE_STRENGTH / LATENT_SIZE**0.5))
-    copies = np.round((per_item - 1) * (1 + 8 * per_item / users) / 3).astype(np.int64)
+    copies = np.round(per_item * (1 + 14 * per_item / users) / 5).astype(np.int64)
     copies += per_item >= np.median(per_item)  # enough distinct cards for the keenest user
     cards = rng.multinomial(copies, appeal / appeal.sum(axis=1, keepdims=True)).T
     decks = np.repeat(np.tile(np.arange(items, dtype=np.int32), TASTES), cards.ravel())

@@ -4,8 +4,8 @@ import csv
 import re
 import statistics
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
@@ -99,8 +99,11 @@ def sample(values: Sequence[Any]) -> str:
     return ", ".join(map(repr, values[:8])) + (", ..." if len(values) > 8 else "")
 
 
-def to_numbers(cells: Iterable[Any], where: str, decimal: str = ".") -> np.ndarray:
+def to_numbers(cells: Collection[Any], where: str, decimal: str = ".") -> np.ndarray:
     """Cells as float64, with NaN for gaps."""
+    if decimal == ".":
+        with suppress(ValueError, TypeError):  # the loop below finds which cell it was
+            return np.array(cells, np.float64)
     swap = str.maketrans(",.", ".,") if decimal == "," else {}
     numbers = []
     for cell in cells:
