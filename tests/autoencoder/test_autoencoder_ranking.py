@@ -8,7 +8,7 @@ from scipy.sparse import csr_array
 import workbench as wb
 from workbench.autoencoder import evaluation, ranking
 
-USERS, ITEMS = 40, 131
+USERS, ITEMS = 40, 301
 USER_IDS = [f"user {number:03}" for number in range(USERS)]
 ITEM_IDS = [f"{number:04}é" for number in range(ITEMS)]
 
@@ -30,7 +30,8 @@ def ranked(scores, user):
 
 @pytest.mark.parametrize("loss", ["marginal", "multinomial"])
 @pytest.mark.parametrize("k", [5, 1000])
-def test_recommend_lists_the_best_unseen_items(loss, k, device):
+def test_recommend_lists_the_best_unseen_items(loss, k, device, monkeypatch):
+    monkeypatch.setattr("workbench.autoencoder.cpu.RANKED_ROWS", 17)
     model = trained(device, loss=loss)
     scores, table = model.scores(TRAIN), model.recommend(TRAIN, k)
     assert list(table) == ["user", "rank", "item", "score"]
@@ -49,6 +50,18 @@ def test_ties_go_to_the_lower_item_and_saturated_scores_still_rank(device):
     bias = np.where(np.arange(ITEMS) == 70, 60, 50)
     model.set_parameters({"W2": np.zeros((33, ITEMS)), "b2": bias})
     assert model.recommend(SEEN[:1], 4)["item"].tolist() == [ITEM_IDS[i] for i in (70, 0, 1, 2)]
+
+
+def test_a_ruined_model_neither_recommends_nor_saves(device, tmp_path):
+    model = wb.Autoencoder(
+        33, optimizer=wb.SGD(1e30, weight_decay=1), precision="float32", device=device
+    )
+    for _ in range(4):
+        model.step(TRAIN)
+    with pytest.raises(wb.DivergenceError, match="NaN"):
+        model.recommend(TRAIN)
+    with pytest.raises(ValueError, match="finite"):
+        model.save(tmp_path / "model")
 
 
 def test_recommend_for_chosen_users_with_titles(device):
@@ -72,7 +85,7 @@ def test_new_users_items_are_matched_by_id(device):
     assert table[["item", "score"]].equals(expected[["item", "score"]])
     with pytest.raises(ValueError, match="no item id matches"):
         model.recommend(wb.Interactions([[1, 1]], items=[7, 90]))
-    with pytest.raises(ValueError, match="expected 131 items"):
+    with pytest.raises(ValueError, match="expected 301 items"):
         model.recommend(SEEN[:, :-1])
 
 

@@ -139,6 +139,14 @@ def test_saturated_outputs(loss, device):
     assert_close_by_norm(w["W2"] - model.get_parameters()["W2"], gradients["W2"], 1e-4, "W2")
 
 
+def test_a_softmax_too_large_to_keep_is_made_again_alike(monkeypatch):
+    x = random_problem(33, 65, 1001)[0]
+    kept = wb.Autoencoder(33, device="cpu", **MULT_DAE).fit(x, epochs=2)
+    monkeypatch.setattr("workbench.autoencoder.cpu.KEPT_CELLS", 0)
+    remade = wb.Autoencoder(33, device="cpu", **MULT_DAE).fit(x, epochs=2)
+    assert np.array_equal(remade.scores(x), kept.scores(x))
+
+
 def test_the_noise_is_the_documented_hash():
     def mix(h):
         h = (h ^ h >> 16) * np.uint32(0x85EBCA6B)

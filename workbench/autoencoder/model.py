@@ -19,7 +19,7 @@ from workbench.autoencoder.rows import Rows, as_rows
 from workbench.autoencoder.settings import AutoencoderEngine, Settings
 from workbench.runtime import Gpu
 from workbench.runtime.cpu import run_parallel
-from workbench.training import SGD, Adam, Model, Optimizer
+from workbench.training import SGD, Adam, DivergenceError, Model, Optimizer
 from workbench.training.checkpoint import Arrays
 from workbench.training.checks import number, one_of, whole
 from workbench.training.loop import WEIGHT_STREAM, Job, Listener, Row
@@ -180,7 +180,11 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
 
     def _top_items(self, matrix: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:
         with self._lock:
-            return self._trained_engine().top_items(matrix, k, matrix)
+            items, scores = self._trained_engine().top_items(matrix, k, matrix)
+        has_unseen = np.diff(matrix.indptr) < matrix.shape[1]
+        if (has_unseen & ((items[:, 0] < 0) | np.isnan(scores[:, 0]))).any():
+            raise DivergenceError("the model's scores are NaN: train it again with a lower lr")
+        return items, scores
 
     @staticmethod
     def _filled(settings: dict[str, Any], matrix: csr_array) -> dict[str, Any]:
@@ -253,7 +257,8 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
         return self._shapes_for(arrays["b2"].size)
 
     def _new_engine(self, batch_size: int) -> AutoencoderEngine:
-        values = dict(self._settings, items=self._shapes["b2"][0], batch_size=batch_size)
+        values = self._settings.copy()
+        values.update(items=self._shapes["b2"][0], batch_size=batch_size)
         settings = Settings(**{field.name: values[field.name] for field in fields(Settings)})
         optimizer = self.optimizer or SGD(0)  # until data decides, one that keeps no state
         if isinstance(self.device, Gpu):

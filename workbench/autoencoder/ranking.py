@@ -16,24 +16,6 @@ from workbench.training.cpu import kernel
 BLOCK_SCORES = 2**23  # held at once
 
 
-def row_blocks(matrix: csr_array) -> list[slice]:
-    users, items = matrix.shape
-    size = max(1, BLOCK_SCORES // items)
-    return [slice(start, start + size) for start in range(0, users, size)]
-
-
-def best_unseen(scores: np.ndarray, k: int, seen: csr_array) -> np.ndarray:
-    """Each row's k best items, the lower first among equals. -1 pads a short list."""
-    if np.isnan(scores.min()):
-        raise ValueError("the model's scores hold NaN")
-    costs = np.negative(scores, order="C")
-    counts = np.diff(seen.indptr)
-    costs[np.repeat(np.arange(len(costs)), counts), seen.indices] = np.nan  # which sorts last
-    _, items = smallest(costs, k)
-    items[np.arange(k) >= (scores.shape[1] - counts)[:, None]] = -1
-    return items
-
-
 class Recommender(ABC):
     """Ranks a catalogue of items for any user, known or not, from the items they have seen."""
 
@@ -98,11 +80,16 @@ class Scorer(Recommender):
 
     def _top_items(self, matrix: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:
         items, best = [], []
-        for block in row_blocks(matrix):
-            seen = matrix[block]
-            scores = self.scores(seen)
-            items.append(best_unseen(scores, k, seen))
-            best.append(np.take_along_axis(scores, items[-1], axis=1))
+        size = max(1, BLOCK_SCORES // self._width)
+        for start in range(0, matrix.shape[0], size):
+            seen = matrix[start : start + size]
+            costs = -self.scores(seen)
+            if np.isnan(costs.min()):
+                raise ValueError("the model's scores hold NaN")
+            costs[seen.tocoo().coords] = np.nan  # which sorts last
+            lowest, columns = smallest(costs, k)
+            items.append(np.where(np.isnan(lowest), -1, columns))
+            best.append(-lowest)
         return np.concatenate(items), np.concatenate(best)
 
 

@@ -28,7 +28,7 @@ Listener = Callable[[Row], object]
 
 
 class DivergenceError(ArithmeticError):
-    """The loss became NaN or exploded. The model is back at its last good epoch."""
+    """Training exploded, or gave NaN."""
 
 
 @dataclass(frozen=True)
