@@ -34,6 +34,5 @@ dependencies:
   - pip:
       # conda-forge's CUDA 12 builds of these lag behind. The wheels hold no CUDA library.
       - cuda-bindings==12.9.*
-      - cuda-core>=1
       - cuda-pathfinder
       - -e .

@@ -4,6 +4,8 @@ A row's running list is a heap with its worst entry at the end. A sorted list is
 finished list can take further candidates. An unfilled place holds NaN and index -1.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 
@@ -11,18 +13,19 @@ from workbench.runtime.cpu import run_parallel, thread_count, timed
 
 _GROUP = 32  # candidates dismissed by one vectorised test
 _VALUES_PER_TASK = 1 << 18
+_INNER: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True}  # counts no references
 
 
-@njit(no_cpython_wrapper=True)
+@njit(**_INNER)
 def _precedes(value: float, index: int, other: float, other_index: int) -> bool:
     if value < other or value > other:
         return value < other
     if np.isnan(value) != np.isnan(other):
         return np.isnan(other)
-    return np.uint64(index) < np.uint64(other_index)  # unsigned, so that -1 comes last
+    return bool(np.uint64(index) < np.uint64(other_index))  # unsigned, so that -1 comes last
 
 
-@njit(no_cpython_wrapper=True, _nrt=False)
+@njit(**_INNER)
 def _replace_worst(
     best: np.ndarray, indices: np.ndarray, size: int, value: float, index: int
 ) -> None:
@@ -41,11 +44,9 @@ def _replace_worst(
 
 
 @njit(nogil=True, cache=True)
-def offer(values: np.ndarray, best: np.ndarray, indices: np.ndarray, first: int, skip: int) -> None:
-    """Offers values[i, j] to list i under index first + j, unless that is skip + i.
-
-    Successive calls must come in rising `first`.
-    """
+def _offer(
+    values: np.ndarray, best: np.ndarray, indices: np.ndarray, first: int, skip: int
+) -> None:
     n, m = values.shape
     for i in range(n):
         row, heap, heap_indices = values[i], best[i], indices[i]
@@ -67,7 +68,7 @@ def offer(values: np.ndarray, best: np.ndarray, indices: np.ndarray, first: int,
 
 
 @njit(nogil=True, cache=True)
-def sort(best: np.ndarray, indices: np.ndarray) -> None:
+def _sort(best: np.ndarray, indices: np.ndarray) -> None:
     """Turns each heap into a sorted list."""
     n, k = best.shape
     for i in range(n):
@@ -88,6 +89,29 @@ def row_spans(n: int, m: int) -> list[slice]:
     return [slice(start, min(start + rows, n)) for start in range(0, n, rows)]
 
 
+def select(
+    values: np.ndarray,
+    best: np.ndarray,
+    indices: np.ndarray,
+    first: int,
+    skip: int,
+    *,
+    finish: bool,
+    threaded: bool,
+) -> None:
+    """Offers values[i, j] to list i under index first + j, unless that index is skip + i.
+
+    Successive calls must come in rising `first`. The lists are sorted only if `finish` is set.
+    """
+
+    def task(rows: slice) -> None:
+        _offer(values[rows], best[rows], indices[rows], first, skip + rows.start)
+        if finish:
+            _sort(best[rows], indices[rows])
+
+    run_parallel(task, row_spans(*values.shape) if threaded else [slice(0, len(values))])
+
+
 @timed("top_k")
 def smallest(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     """The k smallest values of each row of a float matrix, in order, and their columns."""
@@ -96,10 +120,5 @@ def smallest(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     if not 1 <= k <= m:
         raise ValueError(f"k must be between 1 and {m}, not {k}")
     best, indices = np.full((n, k), np.nan, values.dtype), np.full((n, k), -1, np.int64)
-
-    def select(rows: slice) -> None:
-        offer(values[rows], best[rows], indices[rows], 0, -n)
-        sort(best[rows], indices[rows])
-
-    run_parallel(select, row_spans(n, m))
+    select(values, best, indices, 0, -n, finish=True, threaded=True)
     return best, indices

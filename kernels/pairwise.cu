@@ -1,0 +1,326 @@
+// Distances between the rows of x (n x length) and of y (m x length), for any of metrics.cuh.
+//
+// A block owns a tile of x's rows and walks through `span` tiles of y's. Each of its
+// THREADS_Y x THREADS_X threads keeps ROWS x COLUMNS sums in registers. The series pass through
+// shared memory in slabs of SLAB_BYTES each, copied STAGES - 1 slabs ahead, from one tile into the
+// next. Rows past an edge and samples past the end arrive as zeros, which add nothing.
+//
+// Whatever the tiling, a pair is summed in one order: runs of 128 samples, the runs of a segment of
+// 4096, and then the segments in float64 (combine.cu). That bounds the float32 error under 1e-5.
+//
+// OUTPUT is DISTANCES, the raw SUMS of each segment (blockIdx.y), or each row's k NEIGHBOURS among
+// the block's tiles, which it keeps in shared memory. ALIGNED: every series starts on 16 bytes.
+// LONG: the series have several runs.
+#include "metrics.cuh"
+#include "topk.cuh"
+
+enum Output { DISTANCES, SUMS, NEIGHBOURS };
+
+constexpr int RUN = 128, SEGMENT = 4096;
+constexpr int THREADS = THREADS_Y * THREADS_X;
+constexpr int HEIGHT = THREADS_Y * ROWS, WIDTH = THREADS_X * COLUMNS;
+constexpr int PACK = 16 / sizeof(real);
+constexpr int SLAB = SLAB_BYTES / sizeof(real);
+constexpr int PITCH = SLAB + PACK;  // the padding spreads neighbouring rows over the banks
+constexpr int STAGE = (HEIGHT + WIDTH) * PITCH;
+constexpr int COLUMN_GROUP = COLUMNS < PACK ? COLUMNS : PACK;
+constexpr int ROW_GROUP = ROWS < PACK ? ROWS : PACK;
+
+using Sums = real[ROWS][COLUMNS];
+using Samples = Pack<real, PACK>;
+
+#define FOR_EACH_SUM UNROLL for (int i = 0; i < ROWS; ++i) UNROLL for (int j = 0; j < COLUMNS; ++j)
+
+// Where a thread's sums lie in the tile. Its columns come in groups, for 16-byte stores.
+__device__ inline int tile_row(int ty, int i) { return ty * ROWS + i; }
+__device__ inline int tile_column(int tx, unsigned j) {
+  return (j / COLUMN_GROUP * THREADS_X + tx) * COLUMN_GROUP + j % COLUMN_GROUP;
+}
+
+// One tile's corner in the matrix, and this thread's place in the tile.
+struct Tile {
+  int top, left, ty, tx;
+
+  __device__ int row(int i) const { return top + tile_row(ty, i); }
+  __device__ int column(int j) const { return left + tile_column(tx, j); }
+};
+
+// Starts copying a slab of COUNT series, of which `remaining` exist. Line `line` of the stage gets
+// series place(line), so that neighbouring threads will read neighbouring lines.
+template <int COUNT, typename Place>
+__device__ inline void copy_slab(real* stage, const real* series, int remaining, int length,
+                                 int start, Place place) {
+  constexpr int UNIT = ALIGNED ? PACK : 1, UNITS = SLAB / UNIT, LINES_AT_ONCE = THREADS / UNITS;
+  using Unit = Pack<real, UNIT>;
+  const unsigned offset = threadIdx.x % UNITS * UNIT, line = threadIdx.x / UNITS % LINES_AT_ONCE;
+  if (COUNT < LINES_AT_ONCE && line >= COUNT) return;
+  stage += line * PITCH + offset;
+  series += int64(place(line)) * length + (start + offset);
+  remaining = start + offset < length ? remaining - place(line) : 0;
+  // place() only permutes bits, so it splits over a sum and the loop's share is a constant.
+  UNROLL for (int down = 0; down < COUNT; down += LINES_AT_ONCE)
+    copy_async(reinterpret_cast<Unit*>(stage + down * PITCH),
+               reinterpret_cast<const Unit*>(series + int64(place(down)) * length),
+               place(down) < remaining);
+}
+
+__device__ inline void accumulate_slab(Sums& sums, const real* stage, int samples, const Tile& tile,
+                                       real p) {
+  const real* xs = stage + tile.ty * PITCH;
+  const real* ys = stage + (HEIGHT + tile.tx) * PITCH;
+  constexpr int AT_ONCE = PACKS_AT_ONCE * PACK;
+  DO_NOT_UNROLL do {
+    UNROLL for (int t = 0; t < AT_ONCE; t += PACK) {
+      Samples b[COLUMNS];
+      UNROLL for (int j = 0; j < COLUMNS; ++j)
+        b[j] = *reinterpret_cast<const Samples*>(ys + j * THREADS_X * PITCH + t);
+      UNROLL for (int i = 0; i < ROWS; ++i) {
+        const Samples a = *reinterpret_cast<const Samples*>(xs + i * THREADS_Y * PITCH + t);
+        UNROLL for (int s = 0; s < PACK; ++s)
+          UNROLL for (int j = 0; j < COLUMNS; ++j)
+            sums[i][j] = accumulate(sums[i][j], a.at[s] - b[j].at[s], p);
+      }
+    }
+    xs += AT_ONCE, ys += AT_ONCE;
+  } while ((samples -= AT_ONCE) > 0);
+}
+
+struct Matrix {
+  real* values;  // may be null
+  int64 stride;
+
+  // Stores value(a, b) at (row(a), column(b)), where the columns are contiguous in GROUPs.
+  template <int A, int B, int GROUP, typename Value, typename Row, typename Column>
+  __device__ void store(int rows, int columns, Value value, Row row, Column column) const {
+    real* const corner = values + row(0) * stride + column(0);
+    const bool aligned = (uint64(values) | stride * sizeof(real)) % 16 == 0;
+    if (aligned && row(A - 1) < rows && column(B - 1) < columns) {
+      UNROLL for (int a = 0; a < A; ++a) UNROLL for (int b = 0; b < B; b += GROUP) {
+        Pack<real, GROUP> group;
+        UNROLL for (int g = 0; g < GROUP; ++g) group.at[g] = value(a, b + g);
+        real* const line = corner + (row(a) - row(0)) * stride;
+        *reinterpret_cast<Pack<real, GROUP>*>(line + (column(b) - column(0))) = group;
+      }
+    } else {
+      UNROLL for (int a = 0; a < A; ++a) {
+        real* const line = corner + (row(a) - row(0)) * stride;
+        const int room = row(a) < rows ? columns - column(0) : 0;
+        UNROLL for (int b = 0; b < B; ++b)
+          if (column(b) - column(0) < room) line[column(b) - column(0)] = value(a, b);
+      }
+    }
+  }
+};
+
+__device__ inline void finish_tile(Sums& sums, const Job& job, const Tile& tile) {
+  Bits least = bits_of(sums[0][0]), most = least;
+  FOR_EACH_SUM least = min(least, bits_of(sums[i][j])), most = max(most, bits_of(sums[i][j]));
+  if (!ROOTED || __all_sync(ALL_LANES, least >= bits_of(LEAST_SUM) && most <= bits_of(MOST_SUM))) {
+    FOR_EACH_SUM sums[i][j] = finish(sums[i][j], job.p);
+    return;
+  }
+  // Equal series are common, so where there are many, one look at the tile clears all its zeros.
+  const int64 rows = min(HEIGHT, job.n - tile.top), columns = min(WIDTH, job.m - tile.left);
+  const bool doubt_zeros =
+      __popc(__ballot_sync(ALL_LANES, least == 0)) <= 4 ||
+      holds_tiny_values(job.x + int64(tile.top) * job.length, rows * job.length, job.p) ||
+      holds_tiny_values(job.y + int64(tile.left) * job.length, columns * job.length, job.p);
+  real kept[ROWS * COLUMNS];  // registers cannot be indexed at run time
+  FOR_EACH_SUM kept[i * COLUMNS + j] = sums[i][j];
+  DO_NOT_UNROLL for (unsigned s = 0; s < ROWS * COLUMNS; ++s) {
+    const int row = tile.row(s / COLUMNS), column = tile.column(s % COLUMNS);
+    kept[s] = job.settle(kept[s], row, column, doubt_zeros || kept[s] != 0);
+  }
+  FOR_EACH_SUM sums[i][j] = kept[i * COLUMNS + j];
+}
+
+// Stores a tile in `out` and, transposed, in `mirror`.
+__device__ inline void store_tile(const Sums& sums, const Job& job, const Tile& tile, Matrix out,
+                                  Matrix mirror) {
+  const auto row = [&](int i) { return tile.row(i); };
+  const auto column = [&](int j) { return tile.column(j); };
+  if (out.values)
+    out.store<ROWS, COLUMNS, COLUMN_GROUP>(
+        job.n, job.m, [&](int i, int j) { return sums[i][j]; }, row, column);
+  if (mirror.values)
+    mirror.store<COLUMNS, ROWS, ROW_GROUP>(
+        job.m, job.n, [&](int j, int i) { return sums[i][j]; }, column, row);
+}
+
+// Each row's nearest so far. A row belongs to one warp, so the lists need no block-wide barrier.
+struct Neighbours {
+  // A sum can enter a list if it is below `sum`, or equal to it in a column before `column`.
+  struct alignas(2 * sizeof(real)) Bar {
+    Bits sum;
+    unsigned column;
+  };
+
+  Bar* bars;
+  Entry<real>* lists;
+  int k;
+
+  template <typename Action>
+  __device__ void for_own_rows(const Tile& tile, Action action) const {
+    static_assert(OUTPUT != NEIGHBOURS || THREADS_X <= 32);
+    DO_NOT_UNROLL for (int i = 0; i < ROWS; ++i) action(tile_row(tile.ty, i));
+    __syncwarp();
+  }
+
+  __device__ void clear(const Job& job, const Tile& tile) const {
+    for_own_rows(tile, [&](int row) {
+      if (tile.tx == 0) bars[row] = tile.top + row < job.n ? Bar{~Bits(0), ~0u} : Bar{0, 0};
+      for (int place = tile.tx; place < k; place += THREADS_X)
+        lists[row * k + place] = Entry<real>::unfilled();
+    });
+  }
+
+  // The whole warp puts one entry into the list of one of its rows.
+  __device__ void insert(int row, Entry<real> offered, real p) const {
+    Entry<real>* place = lists + row * k + min(lane_id(), k - 1);
+    const Entry<real> entry = insert_sorted(*place, offered);
+    if (lane_id() < k) *place = entry;
+    const real last = entry.value();
+    if (lane_id() == k - 1 && !isnan(last)) {
+      const bool exact = FINISHED_AS_SUMMED || (ROOTED && last == 0);
+      bars[row] = exact ? Bar{bits_of(last), entry.index} : Bar{bits_of(sum_bound(last, p)), ~0u};
+    }
+    __syncwarp();
+  }
+
+  // Row i must not match column skip + i.
+  __device__ void offer(const Sums& sums, const Job& job, const Tile& tile, int64 skip) const {
+    const Bar* const own_bars = bars + tile_row(tile.ty, 0);
+    alignas(16) real kept[ROWS][COLUMNS];  // registers cannot be indexed at run time
+    unsigned rows = 0, columns = 0;        // a bit for each that this thread has yet to look at
+    UNROLL for (int i = 0; i < ROWS; ++i) {
+      Bits least = bits_of(sums[i][0]);
+      UNROLL for (int j = 1; j < COLUMNS; ++j) least = min(least, bits_of(sums[i][j]));
+      if (least <= own_bars[i].sum) {
+        rows |= 1u << i;
+        UNROLL for (int j = 0; j < COLUMNS; ++j) kept[i][j] = sums[i][j];
+      }
+    }
+    for (int i = 0; __any_sync(ALL_LANES, rows | columns); columns &= columns - 1) {
+      if (rows && !columns) {
+        i = __ffs(rows) - 1;
+        rows &= rows - 1;
+        UNROLL for (int j = 0; j < COLUMNS; ++j) columns |= (bits_of(kept[i][j]) <= own_bars[i].sum) << j;
+      }
+      const unsigned j = columns ? __ffs(columns) - 1 : 0;
+      const int row = tile.row(i), column = tile.column(j);
+      const real sum = columns ? kept[i][j] : 0;
+      const Bar bar = own_bars[i];
+      const bool wanted = (columns != 0) & (column < job.m) & (column != skip + row) &
+                          (bits_of(sum) < bar.sum | (bits_of(sum) == bar.sum & column < bar.column));
+      const Entry<real> entry = Entry<real>::of(job.settle(sum, row, column, wanted), column);
+      __syncwarp();  // the bars have been read
+      for (unsigned lanes = __ballot_sync(ALL_LANES, wanted); lanes; lanes &= lanes - 1) {
+        const int leader = __ffs(lanes) - 1;
+        insert(__shfl_sync(ALL_LANES, row, leader) - tile.top, entry.from_lane(leader), job.p);
+      }
+    }
+  }
+
+  __device__ void store(const Job& job, const Tile& tile, real* distances, int64* indices,
+                        int64 stride, int64 first) const {
+    for_own_rows(tile, [&](int row) {
+      for (int place = tile.tx; place < k && tile.top + row < job.n; place += THREADS_X) {
+        Entry<real> entry = lists[row * k + place];
+        if (entry.index != ~0u) entry.index += first;
+        const int64 at = (tile.top + row) * stride + place;
+        entry.store(distances + at, indices + at);
+      }
+    });
+  }
+};
+
+// `groups` blocks share a tile of x. Tiles of y are taken `hop` apart, modulo their number.
+// When `mirror` is `out`, x is y, and tiles below the diagonal are left to their mirror images.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
+    pairwise(const real* x, const real* y, int n, int m, int length, double p, int groups, int span,
+             int hop, real* out, long long out_stride, real* mirror, long long mirror_stride,
+             long long* indices, int k, long long first, long long skip) {
+  const Job job{x, y, n, m, length, real(p)};
+  const int group = blockIdx.x % groups, across = ceil_div(m, WIDTH);
+  Tile tile{int(blockIdx.x / groups * HEIGHT), 0, int(threadIdx.x / THREADS_X), int(threadIdx.x % THREADS_X)};
+  const int first_tile = max(group * span, mirror == out ? tile.top / WIDTH : 0);
+  int tiles = min((group + 1) * span, across) - first_tile;
+  if (tiles <= 0) return;
+  const int begin = OUTPUT == SUMS ? blockIdx.y * SEGMENT : 0;
+  const int end = OUTPUT == SUMS ? min(begin + SEGMENT, length) : length;
+  const auto next_left = [&](int left) {
+    if (OUTPUT != NEIGHBOURS) return left + WIDTH;
+    return left >= (across - hop) * WIDTH ? left - (across - hop) * WIDTH : left + hop * WIDTH;
+  };
+  tile.left = (OUTPUT == NEIGHBOURS ? int64(first_tile) * hop % across : first_tile) * WIDTH;
+
+  real* const stages = dynamic_shared<real>();
+  auto* const bars = reinterpret_cast<Neighbours::Bar*>(stages + STAGES * STAGE);
+  const Neighbours neighbours{bars, reinterpret_cast<Entry<real>*>(bars + HEIGHT), k};
+  if constexpr (OUTPUT == NEIGHBOURS) neighbours.clear(job, tile);
+
+  int ahead_tiles = tiles, ahead_left = tile.left, ahead_start = begin;
+  const auto copy_ahead = [&](int stage) {
+    if (ahead_tiles > 0) {
+      real* to = stages + stage * STAGE;
+      copy_slab<HEIGHT>(to, x + int64(tile.top) * length, n - tile.top, length, ahead_start,
+                        [](unsigned line) { return tile_row(line % THREADS_Y, line / THREADS_Y); });
+      copy_slab<WIDTH>(to + HEIGHT * PITCH, y + int64(ahead_left) * length, m - ahead_left, length,
+                       ahead_start,
+                       [](unsigned line) { return tile_column(line % THREADS_X, line / THREADS_X); });
+      ahead_start += SLAB;
+      if (ahead_start >= end) ahead_start = begin, ahead_left = next_left(ahead_left), --ahead_tiles;
+    }
+    commit_copies();
+  };
+  UNROLL for (int stage = 0; stage < STAGES - 1; ++stage) copy_ahead(stage);
+
+  int stage = 0;
+  const auto sum_run = [&](Sums& sums, int samples) {
+    DO_NOT_UNROLL do {
+      await_copies<STAGES - 2>();
+      __syncthreads();  // this slab has arrived, and everyone has left the previous one
+      copy_ahead(stage == 0 ? STAGES - 1 : stage - 1);
+      accumulate_slab(sums, stages + stage * STAGE, min(SLAB, samples), tile, job.p);
+      stage = stage == STAGES - 1 ? 0 : stage + 1;
+    } while ((samples -= SLAB) > 0);
+  };
+
+  DO_NOT_UNROLL for (; tiles > 0; --tiles, tile.left = next_left(tile.left)) {
+    Sums sums = {};
+    if constexpr (LONG) {
+      // Indexed at run time, so that it lives in local memory and leaves the registers to the run.
+      Pack<real, COLUMN_GROUP> earlier[ROWS * COLUMNS / COLUMN_GROUP + 1];
+      auto* const totals = earlier + (length < 0);
+      DO_NOT_UNROLL for (int run = begin;; run += RUN) {
+        sum_run(sums, min(RUN, end - run));
+        real* const flat = &sums[0][0];
+        if (run > begin) {
+          UNROLL for (int s = 0; s < ROWS * COLUMNS; s += COLUMN_GROUP) {
+            const auto total = totals[s / COLUMN_GROUP];
+            UNROLL for (int g = 0; g < COLUMN_GROUP; ++g) flat[s + g] += total.at[g];
+          }
+        }
+        if (run + RUN >= end) break;
+        UNROLL for (int s = 0; s < ROWS * COLUMNS; s += COLUMN_GROUP) {
+          Pack<real, COLUMN_GROUP> total;
+          UNROLL for (int g = 0; g < COLUMN_GROUP; ++g) total.at[g] = flat[s + g], flat[s + g] = 0;
+          totals[s / COLUMN_GROUP] = total;
+        }
+      }
+    } else {
+      sum_run(sums, end - begin);
+    }
+
+    if constexpr (OUTPUT == NEIGHBOURS) {
+      neighbours.offer(sums, job, tile, skip - first);
+    } else {
+      if constexpr (OUTPUT == DISTANCES) finish_tile(sums, job, tile);
+      const int64 segment = OUTPUT == SUMS ? int64(blockIdx.y) * n * m : 0;
+      store_tile(sums, job, tile, {out ? out + segment : nullptr, out_stride},
+                 {mirror ? mirror + segment : nullptr, mirror_stride});
+    }
+  }
+  if constexpr (OUTPUT == NEIGHBOURS)
+    neighbours.store(job, tile, out + group * k, indices + group * k, out_stride, first);
+}

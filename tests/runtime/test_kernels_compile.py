@@ -1,0 +1,128 @@
+"""Every kernel compiles for every supported generation of card. Needs NVRTC, but no GPU."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from workbench.distances import cuda as distances
+from workbench.resources import resource_dir
+from workbench.runtime import DeviceError, compiler
+
+pytest.importorskip("cuda.bindings", reason="NVRTC is packaged for Linux only")
+
+TARGETS = ["sm_75", "sm_80", "sm_90", "sm_90a", "sm_100"]
+
+
+def pairwise(tiling, **defines):
+    usual = {"REAL": "float", "ALIGNED": 1, "LONG": 1, "OUTPUT": "DISTANCES"}
+    return usual | {name.upper(): value for name, value in tiling._asdict().items()} | defines
+
+
+def decoder(name, **defines):
+    schedule = {"GROUPS": 1, "STAGES": 2, "RESIDENT": 1, "PREFETCH": 1}
+    return LAYOUT | schedule | {"PASS": name, "MULTINOMIAL": 0, "MARGINS": 0} | defines
+
+
+LAYOUT = {"CHUNKS": 1, "WIDTH": 64, "PARTS": 1, "RULE": "SGD"}
+BUILDS = {
+    "combine.cu": [{"REAL": "float", "METRIC": "MINKOWSKI"}],
+    "condense.cu": [{"REAL": "double"}],
+    "decoder.cu": [
+        decoder("NORMALISER", CHUNKS=2, STAGES=1),
+        decoder("HIDDEN_GRADIENT", MULTINOMIAL=1, GROUPS=2),
+        decoder("WEIGHT_UPDATE", PARTS=2, MARGINS=1, RULE="ADAM"),
+        decoder("LOGITS"),
+    ],
+    "decoder_support.cu": [LAYOUT],
+    "dtw.cu": [
+        {"REAL": "float", "CELL": "float", "CHANNELS": 1, "BANDED": 0, "LANES": 4, "WIDTH": 8},
+        {"REAL": "float", "CELL": "double", "CHANNELS": 0, "BANDED": 1, "LANES": 1, "WIDTH": 4},
+    ],
+    "encoder.cu": [LAYOUT | {"TANH": 1, "RULE": "NESTEROV"}],
+    "gather.cu": [{"SOURCE": "Half", "TARGET": "float"}],
+    "pairwise.cu": [
+        pairwise(distances.LARGE, METRIC="CITYBLOCK"),
+        pairwise(distances.MEDIUM, METRIC="EUCLIDEAN", OUTPUT="NEIGHBOURS", ALIGNED=0),
+        pairwise(distances.ROW, METRIC="CHEBYSHEV", OUTPUT="SUMS", REAL="double", LONG=0),
+    ],
+    "rescale.cu": [{"REAL": "float", "MODE": "Z"}],
+    "topk.cu": [{"REAL": "float"}],
+}
+
+
+def test_every_file_is_listed():
+    assert sorted(BUILDS) == sorted(path.name for path in resource_dir("kernels").glob("*.cu"))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("file", BUILDS)
+def test_compiles(file, target):
+    source = (resource_dir("kernels") / file).read_text(encoding="utf-8")
+    names = re.findall(r"__global__ void (?:__launch_bounds__\(.*\)\s+)?(\w+)\(", source)
+    assert names
+    for defines in BUILDS[file]:
+        cubin = compiler.compile_kernels(file, defines, target)
+        for name in names:
+            assert f".text.{name}".encode() in cubin
+            assert compiler.argument_format(file, name)
+
+
+@pytest.fixture
+def kernels(tmp_path, monkeypatch):
+    """A folder of one small kernel and its header, with an empty cache."""
+    (tmp_path / "value.cuh").write_text("#define VALUE 11111\n")
+    (tmp_path / "put.cu").write_text(
+        '#include "value.cuh"\n'
+        'extern "C" __global__ void put(int* out, long long at, float) { out[at] = VALUE + ADD; }'
+    )
+    monkeypatch.setattr(compiler, "resource_dir", lambda name: tmp_path)
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
+    return tmp_path
+
+
+def build(add=0, target="compute_75"):
+    return compiler.compile_kernels("put.cu", {"ADD": add}, target)
+
+
+def test_the_cache_answers_without_compiling(kernels, monkeypatch):
+    first = build()
+    monkeypatch.setattr(compiler, "_run_nvrtc", None)
+    assert build() == first
+
+
+def test_the_cache_notices_every_change(kernels, monkeypatch):
+    assert b"11111" in build()
+    assert b"11112" in build(add=1)
+    assert b"sm_80" in build(target="compute_80")
+    (kernels / "value.cuh").write_text("#define VALUE 22222\n")
+    assert b"22222" in build()
+    source = kernels / "put.cu"
+    source.write_text(source.read_text().replace("+ ADD", "* 2"))
+    assert b"44444" in build()
+    monkeypatch.setattr(compiler, "compiler_version", lambda: (99, 0))
+    build()
+    assert len(list(compiler.cache_dir().iterdir())) == 6
+
+
+def test_an_unwritable_cache_still_compiles(kernels):
+    (kernels / "cache").write_text("a file where the folder should be")
+    assert b"11111" in build()
+
+
+def test_an_error_names_its_line(kernels):
+    with pytest.raises(DeviceError, match=r"put\.cu\(2\).*nonsense"):
+        build(add="nonsense")
+
+
+def test_processes_compile_at_once(kernels):
+    script = (
+        "import hashlib; from workbench.runtime.compiler import compile_kernels as c;"
+        "print(hashlib.sha256(c('condense.cu', {'REAL': 'float'}, 'sm_75')).hexdigest())"
+    )
+    command = [sys.executable, "-c", script]
+    running = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]
+    outputs = {process.communicate()[0] for process in running}
+    assert [process.returncode for process in running] == [0, 0, 0]
+    assert len(outputs) == len(list(compiler.cache_dir().iterdir())) == 1

@@ -1,0 +1,130 @@
+"""Turns what users pass as X and Y into batches, or says why it cannot."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from workbench.distances.metrics import Batch, Metric
+from workbench.runtime import DeviceArray
+from workbench.runtime.interop import device_view
+
+# The kernels count series, and the samples of one series, in 32 bits.
+MOST_SERIES = 2_000_000_000
+MOST_SAMPLES = 250_000_000
+
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_EXACT_INTEGERS = 2**53
+
+
+def as_batch(data: Any, name: str) -> Batch:
+    """A view shaped (n, channels, length), still in the caller's type and strides."""
+    lengths = None
+    values: Any = data if type(data) is np.ndarray else device_view(data)
+    if values is None:
+        values, lengths = _host_values(data, name)
+    if values.dtype.kind not in "fiub" or values.dtype.itemsize > 8:
+        kind = "text" if values.dtype.kind in "OSUT" else values.dtype.name
+        raise TypeError(f"{name} must hold real numbers of up to 64 bits, not {kind}")
+    if values.ndim not in (2, 3):
+        raise ValueError(
+            f"{name} must be (series, length) or (series, channels, length), not {values.shape}"
+            + (f"; for a single series, pass {name}[None]" if values.ndim == 1 else "")
+        )
+    if values.ndim == 2:
+        count, length = values.shape
+        values = values[:, None] if values.strides else values.reshape(count, 1, length)
+    count, channels, length = values.shape
+    if channels * length == 0 or (lengths is not None and not lengths.all()):
+        raise ValueError(f"{name} holds a series with no samples")
+    if count > MOST_SERIES or channels * length > MOST_SAMPLES:
+        raise ValueError(
+            f"{name} is too large: the limits are {MOST_SERIES:,} series of {MOST_SAMPLES:,} samples"
+        )
+    if lengths is not None and count and lengths.min() == lengths.max():
+        return Batch(values[:, :, : lengths[0]])
+    return Batch(values, lengths)
+
+
+def _host_values(data: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
+    if hasattr(data, "lengths") and hasattr(data, "labels"):  # from read_series
+        return data.values, np.asarray(data.lengths, np.int32)
+    if hasattr(data, "toarray"):
+        raise TypeError(f"{name} is sparse; pass {name}.toarray()")
+    if hasattr(data, "detach"):  # a tensor on the host
+        return np.asarray(data.detach()), None
+    if isinstance(data, np.ma.MaskedArray):
+        return data.astype(np.result_type(data.dtype, np.float32)).filled(np.nan), None
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(data, pandas.DataFrame):
+        return _frame_values(data, name), None
+    if pandas and isinstance(data, pandas.Series) and data.dtype == object:
+        data = list(data)
+    if isinstance(data, list | tuple) and data:
+        return _stack([np.asarray(series) for series in data], name)
+    return np.asarray(data), None
+
+
+def _frame_values(frame: Any, name: str) -> np.ndarray:
+    for dtype in set(frame.dtypes):
+        if dtype.kind not in "fiub":
+            column = frame.columns[frame.dtypes == dtype][0]
+            raise TypeError(
+                f"{name} must hold numbers, but column {column!r} holds text or {dtype}"
+            )
+    values = frame.to_numpy()
+    return frame.to_numpy(np.float64, na_value=np.nan) if values.dtype == object else values
+
+
+def _stack(series: list[np.ndarray], name: str) -> tuple[np.ndarray, np.ndarray | None]:
+    shapes = {one.shape for one in series}
+    if len(shapes) == 1:
+        return np.array(series), None
+    if () in shapes or len({shape[:-1] for shape in shapes}) > 1:
+        raise ValueError(f"the series of {name} must all have the same number of channels")
+    lengths = np.array([one.shape[-1] for one in series], np.int32)
+    dtype = np.result_type(*{one.dtype for one in series})
+    values = np.zeros((len(series), *series[0].shape[:-1], lengths.max()), dtype)
+    for row, one in zip(values, series, strict=True):
+        row[..., : one.shape[-1]] = one
+    return values, lengths
+
+
+def check_comparable(x: Batch, y: Batch, metric: Metric) -> None:
+    (_, x_channels, x_length), (_, y_channels, y_length) = x.values.shape, y.values.shape
+    if x_channels != y_channels:
+        raise ValueError(f"X has {x_channels} channel(s) but Y has {y_channels}")
+    if metric.kind == "dtw":
+        return
+    cure = "only metric='dtw' compares series of unequal length"
+    for name, lengths in (("X", x.lengths), ("Y", y.lengths)):
+        if lengths is not None:
+            raise ValueError(f"{name} has lengths from {lengths.min()} to {lengths.max()}; {cure}")
+    if x_length != y_length:
+        raise ValueError(f"lengths differ: {x_length} in X and {y_length} in Y; {cure}")
+
+
+def working_dtype(x: Batch, y: Batch, requested: DTypeLike | None) -> np.dtype:
+    """float32 if both sides are floats that fit it, else float64. Only `requested` narrows."""
+    if requested is not None:
+        dtype = np.dtype(requested)
+        if dtype not in (_FLOAT32, _FLOAT64):
+            raise ValueError(f"dtype must be float32 or float64, not {dtype}")
+        return dtype
+    dtype = _FLOAT32
+    for values in (x.values,) if x is y else (x.values, y.values):
+        if values.dtype.kind != "f" or values.dtype.itemsize == 8:
+            dtype = _FLOAT64
+        if values.dtype.kind in "iu" and values.dtype.itemsize == 8 and values.size:
+            _check_exact(values)
+    return dtype
+
+
+def _check_exact(integers: np.ndarray | DeviceArray) -> None:
+    values = np.asarray(integers)
+    if max(int(values.max()), -int(values.min())) > _EXACT_INTEGERS:
+        raise ValueError(
+            "integers beyond 2**53 do not fit float64 exactly; "
+            "subtract an offset, or pass dtype='float64' to round them"
+        )

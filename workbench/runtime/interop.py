@@ -1,0 +1,125 @@
+"""Takes in other libraries' device arrays and streams, and keeps their order of work."""
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from workbench.runtime.arrays import DeviceArray
+from workbench.runtime.errors import checked
+from workbench.runtime.gpu import Gpu
+from workbench.runtime.selection import open_gpu
+from workbench.runtime.streams import Stream
+
+# In place of a stream's handle: the array belongs to another context, such as pycuda.autoinit's.
+_OTHER_CONTEXT = -1
+
+
+def device_view(array: Any) -> DeviceArray | None:
+    """The array's memory, with no copy; None if it is not on a GPU."""
+    if type(array) is DeviceArray:
+        return array
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return _tensor_view(torch, array) if array.is_cuda else None
+    interface = getattr(array, "__cuda_array_interface__", None)
+    return None if interface is None else _interface_view(array, interface)
+
+
+@cache
+def _tensor_dtype(dtype: object) -> np.dtype | None:
+    name = str(dtype).removeprefix("torch.")
+    return None if name.startswith(("bfloat", "float8")) else np.dtype(name)
+
+
+def _tensor_view(torch: Any, tensor: Any) -> DeviceArray:
+    """PyTorch's interface names no stream and refuses tensors that need gradients."""
+    dtype = _tensor_dtype(tensor.dtype)
+    if dtype is None:
+        return _tensor_view(torch, tensor.detach().float())
+    index = tensor.get_device()
+    stream = torch._C._cuda_getCurrentRawStream(index)
+    strides = None if tensor.is_contiguous() else tensor.stride()
+    shape = tuple(tensor.shape)
+    return DeviceArray(open_gpu(index), tensor.data_ptr(), shape, dtype, tensor, stream, strides)
+
+
+def _interface_view(owner: object, interface: dict[str, Any]) -> DeviceArray:
+    from cuda.bindings import driver
+
+    if interface.get("mask") is not None:
+        raise TypeError("masked device arrays are not supported")
+    pointer, dtype = int(interface["data"][0] or 0), np.dtype(interface["typestr"])
+    stream = stream_handle(interface.get("stream") or 0)
+    query, about = driver.cuPointerGetAttribute, driver.CUpointer_attribute
+    gpu = open_gpu(
+        checked(query(about.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, pointer)) if pointer else 0
+    )
+    if pointer:
+        context = int(checked(query(about.CU_POINTER_ATTRIBUTE_CONTEXT, pointer)))
+        if context not in (0, gpu.context.handle):  # stream-ordered allocations have none
+            checked(driver.cuCtxPushCurrent(context))
+            status = driver.cuCtxSynchronize()
+            checked(driver.cuCtxPopCurrent())
+            checked(status)
+            stream = _OTHER_CONTEXT
+    array = DeviceArray(gpu, pointer, tuple(interface["shape"]), dtype, owner, stream)
+    strides = interface.get("strides")
+    if strides is None:
+        return array
+    if any(stride % dtype.itemsize for stride in strides):
+        raise ValueError("a device array's strides must be whole elements")
+    return array.view(array.shape, tuple(stride // dtype.itemsize for stride in strides))
+
+
+def stream_handle(stream: Any) -> int:
+    """The handle of a PyCUDA, PyTorch or CuPy stream. The default stream is 0."""
+    if hasattr(stream, "__cuda_stream__"):
+        stream = stream.__cuda_stream__()[1]
+    for attribute in ("cuda_stream", "ptr", "handle"):
+        stream = getattr(stream, attribute, stream)
+    if not isinstance(stream, int):
+        raise TypeError(f"stream must be a CUDA stream or its handle, not {type(stream).__name__}")
+    return 0 if stream == 1 else stream
+
+
+class CallerOrder:
+    """`with CallerOrder(...) as stream:` puts a call's work in line with the caller's.
+
+    The caller's stream is the one given, else that of the first array. PyCUDA launches only on
+    streams of its own, so any other has a twin that waits for it on the way in, and that it waits
+    for on the way out. Neither wait involves the host.
+    """
+
+    def __init__(self, gpu: Gpu, arrays: Sequence[DeviceArray], stream: object = None) -> None:
+        self.gpu = gpu
+        self.producers = {array.ready_on for array in arrays}
+        if stream is not None:
+            self.handle = stream_handle(stream)
+        else:
+            self.handle = max(arrays[0].ready_on, 0) if arrays else 0
+
+    def __enter__(self) -> Stream:
+        self.gpu.__enter__()
+        try:
+            self.stream = self.gpu.stream(self.handle) if self.handle else self.gpu.default_stream
+            self.stream.ready_on = self.handle
+            self.others = (self.producers | {self.handle}) - {self.stream.handle, _OTHER_CONTEXT}
+            for other in self.others:
+                self.stream.link(earlier=other, later=self.stream.handle)
+        except BaseException:
+            self.gpu.__exit__(*sys.exc_info())
+            raise
+        return self.stream
+
+    def __exit__(self, *error: Any) -> None:
+        try:
+            # The inputs' streams wait too, or they could reuse memory that is still being read.
+            for other in self.others:
+                self.stream.link(earlier=self.stream.handle, later=other)
+            if _OTHER_CONTEXT in self.producers:
+                self.stream.synchronize()
+        finally:
+            self.gpu.__exit__(*error)
