@@ -1,6 +1,6 @@
 """Distances on the CPU: shares a block among the threads, a tile to a task."""
 
-from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -39,24 +39,26 @@ def nearest(
         best.fill(np.nan)
         indices.fill(-1)
     own = -x.size if skip is None else skip  # no series has a negative index
+    tasks = _TASKS_PER_THREAD * thread_count()
 
-    def search(rows: slice, fill: Callable, pairs: int) -> None:
-        queries, lists = x.rows(rows), (best[rows], indices[rows])
-        width = min(1 << max(pairs // queries.size, 32).bit_length() - 1, y.size)
+    def search(rows: slice, threaded: bool) -> None:
+        queries, lists, list_indices = x.rows(rows), best[rows], indices[rows]
+        pairs = _TILE_PAIRS * (tasks if threaded else 1)
+        width = min(1 << (max(pairs // queries.size, 32).bit_length() - 1), y.size)
         scratch = np.empty(queries.size * width, best.dtype)
         for columns in _spans(y.size, width):
             others = y.rows(columns)
             tile = scratch[: queries.size * others.size].reshape(queries.size, -1)
-            fill(queries, others, metric, tile)
-            topk_cpu.offer(tile, *lists, first + columns.start, own + rows.start)
-        topk_cpu.sort(*lists)
+            (_share if threaded else _fill)(queries, others, metric, tile)
+            place, last = (first + columns.start, own + rows.start), columns.stop == y.size
+            topk_cpu.select(tile, lists, list_indices, *place, finish=last, threaded=threaded)
 
     with timed(f"nearest<{metric.kind}>"):
-        height = max(min(-(-x.size // (_TASKS_PER_THREAD * thread_count())), 256), 32)
+        height = max(min(-(-x.size // tasks), 256), 32)
         if x.size >= height * thread_count():
-            run_parallel(lambda rows: search(rows, _fill, _TILE_PAIRS), _spans(x.size, height))
+            run_parallel(partial(search, threaded=False), _spans(x.size, height))
         else:  # too few lists to go round, so the threads share each tile
-            search(slice(0, x.size), _share, _TILE_PAIRS * _TASKS_PER_THREAD * thread_count())
+            search(slice(0, x.size), threaded=True)
 
 
 def _fill(x: Batch, y: Batch, metric: Metric, out: np.ndarray, threaded: bool = False) -> None:

@@ -9,20 +9,22 @@ import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, njit, types
+from numba import extending, from_dtype, njit, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 _INT = ir.IntType(32)
 _SQUARE = 8  # the side of a block that is transposed in registers
 _SOURCE_DIGEST = zlib.crc32(Path(__file__).read_bytes())
 
 # For the functions that kernels call. They count no references, so must never return an array.
-helper = njit(_nrt=False, forceinline=True, error_model="numpy", no_cpython_wrapper=True)
+_INNER: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "error_model": "numpy"}
+helper = njit(forceinline=True, **_INNER)
+intrinsic: Any = extending.intrinsic  # its stubs take the typing context for an argument
 
 
 def kernel(*arguments: types.Type, variant: str) -> Callable[[Callable], Callable]:
@@ -36,7 +38,9 @@ def kernel(*arguments: types.Type, variant: str) -> Callable[[Callable], Callabl
     return build
 
 
-def array(dtype: Any, dimensions: int, layout: str = "C", writable: bool = False) -> types.Array:
+def array(
+    dtype: Any, dimensions: int, layout: Literal["C", "A"] = "C", writable: bool = False
+) -> types.Array:
     return types.Array(from_dtype(np.dtype(dtype)), dimensions, layout, readonly=not writable)
 
 
@@ -62,7 +66,8 @@ def _repeat(builder: Any, scalar: Any, lanes: int) -> Any:
     return _shuffle(builder, builder.insert_element(empty, scalar, _INT(0)), empty, [0] * lanes)
 
 
-def _pointer(context: Any, builder: Any, kind: Any, matrix: Any, i: Any, j: Any, lanes: int) -> Any:
+def _pointer(context: Any, builder: Any, kind: Any, place: Any, lanes: int) -> Any:
+    matrix, i, j = place
     fields = context.make_array(kind)(context, builder, matrix)
     offset = builder.mul(i, builder.extract_value(fields.strides, 0))
     row = builder.gep(builder.bitcast(fields.data, cgutils.voidptr_t), [offset])
@@ -83,7 +88,7 @@ def load(_: Any, matrix: Any, i: Any, j: Any, like: Any) -> Any:
     """The vector from matrix[i, j] on, with as many lanes as `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_pointer(context, builder, matrix, *values[:3], like.lanes), align=1)
+        return builder.load(_pointer(context, builder, matrix, values[:3], like.lanes), align=1)
 
     return Vector(matrix.dtype, like.lanes)(matrix, types.intp, types.intp, like), emit
 
@@ -96,10 +101,9 @@ def store(_: Any, matrix: Any, i: Any, j: Any, vector: Any, rows: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         target, i, j, whole, _ = values
         for row, lanes in enumerate(np.arange(vector.lanes).reshape(-1, width).tolist()):
-            place = _pointer(
-                context, builder, matrix, target, builder.add(i, i.type(row)), j, width
-            )
-            builder.store(_shuffle(builder, whole, whole, lanes), place, align=1)
+            place = target, builder.add(i, i.type(row)), j
+            pointer = _pointer(context, builder, matrix, place, width)
+            builder.store(_shuffle(builder, whole, whole, lanes), pointer, align=1)
 
     return types.void(matrix, types.intp, types.intp, vector, rows), emit
 
@@ -182,7 +186,7 @@ any_outside = _lanewise(_any_outside, result=types.boolean)
 @intrinsic
 def prefetch(_: Any, matrix: Any, i: Any, j: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        place = builder.bitcast(_pointer(context, builder, matrix, *values, 1), cgutils.voidptr_t)
+        place = builder.bitcast(_pointer(context, builder, matrix, values, 1), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [place.type, _INT, _INT, _INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [place, _INT(0), _INT(3), _INT(1)])  # to read, into level 2, data
@@ -195,7 +199,7 @@ def _transpose_square(_: Any, source: Any, i: Any, j: Any, target: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         def pointers(kind: Any, matrix: Any, top: Any, left: Any) -> list:
             rows = [builder.add(top, top.type(row)) for row in range(_SQUARE)]
-            return [_pointer(context, builder, kind, matrix, row, left, _SQUARE) for row in rows]
+            return [_pointer(context, builder, kind, (matrix, row, left), _SQUARE) for row in rows]
 
         rows = [builder.load(pointer, align=1) for pointer in pointers(source, *values[:3])]
         for size in (4, 2, 1):  # swap the off-diagonal quarters of ever smaller squares

@@ -44,9 +44,11 @@ def _replace_worst(
 
 
 @njit(nogil=True, cache=True)
-def _offer(
-    values: np.ndarray, best: np.ndarray, indices: np.ndarray, first: int, skip: int
-) -> None:
+def offer(values: np.ndarray, best: np.ndarray, indices: np.ndarray, first: int, skip: int) -> None:
+    """Offers values[i, j] to list i under index first + j, unless that index is skip + i.
+
+    Successive calls must come in rising `first`.
+    """
     n, m = values.shape
     for i in range(n):
         row, heap, heap_indices = values[i], best[i], indices[i]
@@ -68,7 +70,7 @@ def _offer(
 
 
 @njit(nogil=True, cache=True)
-def _sort(best: np.ndarray, indices: np.ndarray) -> None:
+def sort(best: np.ndarray, indices: np.ndarray) -> None:
     """Turns each heap into a sorted list."""
     n, k = best.shape
     for i in range(n):
@@ -99,15 +101,12 @@ def select(
     finish: bool,
     threaded: bool,
 ) -> None:
-    """Offers values[i, j] to list i under index first + j, unless that index is skip + i.
-
-    Successive calls must come in rising `first`. The lists are sorted only if `finish` is set.
-    """
+    """`offer`, then `sort` if these are the last candidates, perhaps on all threads."""
 
     def task(rows: slice) -> None:
-        _offer(values[rows], best[rows], indices[rows], first, skip + rows.start)
+        offer(values[rows], best[rows], indices[rows], first, skip + rows.start)
         if finish:
-            _sort(best[rows], indices[rows])
+            sort(best[rows], indices[rows])
 
     run_parallel(task, row_spans(*values.shape) if threaded else [slice(0, len(values))])
 
