@@ -20,8 +20,8 @@ def distances():
     return wb.cdist(X, X[:200], "l1", device="cuda")
 
 
-def calls(rows, text):
-    return rows.calls[rows["name"].str.contains(text, regex=False)].sum()
+def calls(rows, pattern):
+    return rows.calls[rows["name"].str.contains(pattern)].sum()
 
 
 def test_kernels_copies_and_calls_are_counted_capture_after_capture():
@@ -32,9 +32,9 @@ def test_kernels_copies_and_calls_are_counted_capture_after_capture():
             for _ in range(repeats):
                 distances()
         assert not prof.notes
-        assert calls(prof.kernels, "[CUDA memcpy HtoD]") and calls(prof.kernels, "DtoH")
+        assert calls(prof.kernels, "CUDA memcpy HtoD") and calls(prof.kernels, "DtoH")
         assert calls(prof.api, "cuLaunchKernel") == prof.kernels.calls.sum() - calls(
-            prof.kernels, "[CUDA "
+            prof.kernels, "CUDA mem"
         )
         assert (prof.kernels.min_s > 0).all()
         counts.append(calls(prof.kernels, "pairwise") / repeats)
@@ -52,7 +52,7 @@ def test_each_replay_of_a_graph_is_seen():
     model = wb.Autoencoder(batch_size=32, device="cuda").fit(rows, epochs=1)
     with wb.profile("cuda") as prof:
         model.fit(rows, epochs=2)
-    assert calls(prof.kernels, "encode") >= 2 * 512 // 32
+    assert calls(prof.kernels, r"\bencode\b") >= 2 * 512 // 32
 
 
 def test_the_first_use_of_cuda_may_be_inside_the_block():

@@ -1,3 +1,4 @@
+import _thread
 import sys
 import threading
 import time
@@ -105,6 +106,14 @@ def test_an_error_is_shown_as_text_and_raised_by_wait(model, monkeypatch):
     panel.start()
     panel.wait()
     assert len(model.history) == 1
+
+
+def test_ctrl_c_in_wait_stops_the_training(model):
+    panel = endless_panel(model)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.5, _thread.interrupt_main).start()
+        panel.wait()
+    assert not panel.running
 
 
 def test_colab_trains_in_the_foreground(model, monkeypatch):

@@ -58,7 +58,7 @@ def test_curves_show_each_run_and_the_baseline():
     plot.png()
     loss, metric = ([list(line.get_ydata()) for line in axes.lines] for axes in plot.axes)
     assert loss == [[9, 7], [9]]
-    assert metric == [[0.5, 0.5], [0.1, 0.3], [0.1]]
+    assert (metric[0], *metric[-2:]) == ([0.5, 0.5], [0.1, 0.3], [0.1])
     assert plot.axes[1].get_ylim()[1] > 0.5
     with pytest.raises(ValueError, match="validation"):
         wb.ui.curves(run[["epoch", "loss"]], baseline=0.5)

@@ -64,7 +64,7 @@ def _fill(
         result.notes += recording.notes
     result.rows = summarize(*events)
     if timings:
-        result.notes.append("CPU kernels: this is CPU time, in the workbench's own kernels only.")
+        result.notes.append("CPU kernels show CPU time, in the workbench's own code only.")
     elif result.kernels.empty:
         unseen = (
             "Work in a child process, or under a profiler started inside this one, is not seen."

@@ -18,13 +18,14 @@ METRICS = ("l1", "euclidean", "chebyshev", "cosine", "correlation", "dtw")
 class DistancePanel(Panel):
     """Shows the heatmap, the 1-NN error and the time taken, again at each change of a control.
 
-    `series` is what `wb.read_series` returns, a (train, test) pair of those, a UCR set's name,
-    or a dict of any of these by name. `errors` holds the latest count of wrong answers.
+    `series` is what `wb.read_series` returns, a (train, test) pair of those, or a dict of either
+    by name. Given a UCR set's name, it opens on that set and offers the bundled ones too.
+    `errors` holds the latest count of wrong answers.
     """
 
     def __init__(self, series: Any = None, *, device: str | None = None) -> None:
         if series is None or isinstance(series, str):
-            series = {name: name for name in ([series] if series else datasets.ucr_names())}
+            series = {name: name for name in [series or "GunPoint", *datasets.ucr_names()]}
         self._sets = dict(series) if isinstance(series, Mapping) else {"Your series": series}
         self._device = select_device(device).name
         self.errors: int | None = None
@@ -50,8 +51,8 @@ class DistancePanel(Panel):
         options["radius"] = f"{band}%" if metric == "dtw" else None
 
         started = time.perf_counter()
-        pair = (train, None) if test is None else (test, train)
-        _, neighbors = knn(*pair, k=1, **options)
+        queries, among = (train, None) if test is None else (test, train)
+        _, neighbors = knn(queries, among, k=1, **options)
         milliseconds = (time.perf_counter() - started) * 1e3
 
         rows = evenly_spaced(len(train))
@@ -64,8 +65,8 @@ class DistancePanel(Panel):
         )
         self.picture.value = plot.png()
         score = "No labels, so no 1-NN error"
-        if labels is not None and pair[0].labels is not None:
-            wrong = labels[neighbors[:, 0]] != pair[0].labels
+        if labels is not None and queries.labels is not None:
+            wrong = labels[neighbors[:, 0]] != queries.labels
             self.errors = int(wrong.sum())
             protocol = "leave-one-out" if test is None else "test"
             score = f"1-NN {protocol} error {wrong.mean():.4f} ({self.errors} of {len(wrong):,})"

@@ -51,6 +51,7 @@ def heatmap(distances: Any, labels: Any = None, *, cluster: bool = False, title:
     for axis, count, total in ((axes.yaxis, len(rows), height), (axes.xaxis, len(columns), width)):
         axis.set_label_text(name + (f" ({count} of {total:,} shown)" if count < total else ""))
     axes.set(title=plain(title), facecolor="lightgrey")
+    axes.locator_params(nbins=5, integer=True)
     if labels is not None and len(classes) <= MOST_CLASSES:
         _mark_classes(axes, classes, np.bincount(codes))
     return plot

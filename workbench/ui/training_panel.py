@@ -38,7 +38,7 @@ class TrainingPanel(Panel):
     """
 
     def __init__(
-        self, model: Autoencoder, train: Any, *, validation: Any = None, epochs: int = 60
+        self, model: Autoencoder, train: Any, *, validation: Any = None, epochs: int = 40
     ) -> None:
         _stop_all()
         self.model, self._train, self._validation = model, train, validation

@@ -1,9 +1,12 @@
 """Pictures of training: learning curves, and a sweep's results."""
 
 from collections.abc import Mapping
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from workbench.ui.figures import COLORS, GREY, Plot, plain
@@ -17,40 +20,46 @@ class Curves:
         columns = ["loss", metric] if metric else ["loss"]
         # Fixed margins: working them out would take longer than the rest of a frame.
         left = 0.7 / self.plot.get_figwidth()
-        margins = {"left": left, "right": 0.98, "bottom": 0.17, "top": 0.89, "wspace": 0.26}
+        margins = {"left": left, "right": 0.98, "bottom": 0.17, "top": 0.89, "wspace": 0.28}
         panes = self.plot.subplots(1, len(columns), squeeze=False, gridspec_kw=margins)[0]
         self._panes = dict(zip(columns, panes))
+        self._runs: list[list[Line2D]] = []  # for each run, its line in each pane
         for column, axes in self._panes.items():
             axes.set(xlabel="epoch", ylabel=plain(column))
             axes.set_title("Training" if column == "loss" else "Held out", loc="left", y=1)
             axes.spines[["top", "right"]].set_visible(False)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-            axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+            axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
 
     def add_baseline(self, value: float) -> None:
         axes = list(self._panes.values())[-1]
         axes.axhline(value, color="black", linestyle="--", linewidth=1)
-        axes.text(
-            1, value, "popularity", ha="right", va="bottom", transform=axes.get_yaxis_transform()
+        # Unseen, but it widens the axis, so that a tie is not magnified into a win.
+        axes.plot([0, 0], [0.8 * value, 1.2 * value], linestyle="")
+        axes.annotate(
+            "popularity",
+            (1, value),
+            (0, -14),
+            xycoords=axes.get_yaxis_transform(),
+            textcoords="offset points",
+            ha="right",
         )
 
     def add_run(self, label: str = "", color: str = COLORS[0]) -> None:
-        for axes in self._panes.values():
-            axes.plot([], [], color=color, label=plain(label), marker="o", markevery=[-1])
+        style: dict[str, Any] = {"color": color, "label": plain(label), "marker": "o"}
+        self._runs.append([axes.plot([], [], **style)[0] for axes in self._panes.values()])
 
     def fade_runs(self, keep: int) -> None:
         """Turns the runs so far to grey, and drops all but the last `keep`."""
-        for axes in self._panes.values():
-            runs = [line for line in axes.lines if line.get_linestyle() == "-"]
-            for line in runs[:-keep]:
+        while len(self._runs) > keep:
+            for line in self._runs.pop(0):
                 line.remove()
-            for line in runs:
-                line.set(color=GREY, alpha=0.5, linewidth=1, marker="")
+        for line in chain(*self._runs):
+            line.set(color=GREY, alpha=0.6, linewidth=1, marker="")
 
     def show(self, history: pd.DataFrame) -> None:
         """Sets the latest run's data."""
-        for column, axes in self._panes.items():
-            line = [line for line in axes.lines if line.get_linestyle() == "-"][-1]
+        for (column, axes), line in zip(self._panes.items(), self._runs[-1]):
             points = history.reindex(columns=["epoch", column]).dropna().to_numpy(float)
             line.set(data=points.T, markevery=[-1] if len(points) else None)
             axes.relim()
