@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from workbench.distances import cpu_dtw, cpu_lockstep
+from workbench.distances.blocks import spans
 from workbench.distances.cpu_rescale import rescale
 from workbench.distances.cpu_vectors import transposer
 from workbench.distances.metrics import Batch, Metric
@@ -16,7 +17,7 @@ __all__ = ["distances", "nearest", "rescale"]
 _TILE_PAIRS = 1 << 18  # a tile is still in cache when it is mirrored or searched
 _LEAST_WORK = 1 << 22  # in samples compared; a smaller task is not worth a thread
 _TASKS_PER_THREAD = 4
-_FEW = 16
+_FEW = 16  # series, too few to fill a vector
 
 
 def distances(
@@ -46,7 +47,7 @@ def nearest(
         pairs = _TILE_PAIRS * (tasks if threaded else 1)
         width = min(1 << (max(pairs // queries.size, 32).bit_length() - 1), y.size)
         scratch = np.empty(queries.size * width, best.dtype)
-        for columns in _spans(y.size, width):
+        for columns in spans(y.size, width):
             others = y.rows(columns)
             tile = scratch[: queries.size * others.size].reshape(queries.size, -1)
             (_share if threaded else _fill)(queries, others, metric, tile)
@@ -56,7 +57,7 @@ def nearest(
     with timed(f"nearest<{metric.kind}>"):
         height = max(min(-(-x.size // tasks), 256), 32)
         if x.size >= height * thread_count():
-            run_parallel(partial(search, threaded=False), _spans(x.size, height))
+            run_parallel(partial(search, threaded=False), spans(x.size, height))
         else:  # too few lists to go round, so the threads share each tile
             search(slice(0, x.size), threaded=True)
 
@@ -86,8 +87,8 @@ def _share(
     height, width = _tile_shape(x, y, metric, triangle)
     tiles = [
         (rows, columns)
-        for rows in _spans(x.size, height)
-        for columns in _spans(y.size, width)
+        for rows in spans(x.size, height)
+        for columns in spans(y.size, width)
         if not triangle or rows.start <= columns.start
     ]
     run_parallel(compute, tiles)
@@ -116,7 +117,3 @@ def _tile_shape(x: Batch, y: Batch, metric: Metric, square: bool) -> tuple[int, 
         else:  # each tile repacks its part of y, so long series want tall tiles
             width //= 2
     return height, width
-
-
-def _spans(size: int, step: int) -> list[slice]:
-    return [slice(start, min(start + step, size)) for start in range(0, size, step)]

@@ -30,26 +30,22 @@ def fill(x: Batch, y: Batch, metric: Metric, out: np.ndarray, threaded: bool) ->
         return np.sqrt(_one_pair(first, second, radius, scale, threaded)) / scale
 
     for pending, cell in ((defined & short, out.dtype), (defined & ~short, np.dtype(np.float64))):
-        if not pending.any():
+        if not np.count_nonzero(pending):
             continue
         roots = np.ones(out.shape, cell)
         if y.size >= 8 or y.values.shape[2] <= 64:  # else idle lanes cost more than a call a pair
             sides = _side(x, x_lengths, metric, cell), _side(y, y_lengths, metric, cell)
             run = _across(cell, x.values.shape[1] > 1)
-            run(*sides[0], *sides[1], np.argsort(y_lengths), pending, roots)
+            run(*sides[0], *sides[1], y_lengths.argsort(), pending, roots)
         else:
             for i, j in np.argwhere(pending):
                 roots[i, j] = alone(i, j, cell.type(1))
 
         # A sum of squares that left the type's range is redone with its differences scaled.
-        limits = np.finfo(cell)
-        smallest, boost = (
-            np.sqrt(limits.tiny / limits.eps),
-            cell.type(2.0 ** int(0.7 * limits.maxexp)),
-        )
+        smallest, finest, boost = _range(cell)
         with np.errstate(over="ignore", under="ignore"):
             lost = roots == np.inf
-            if roots.min() < smallest and _holds_below(smallest / limits.eps, x, y):
+            if roots.min() < smallest and _holds_below(finest, x, y):
                 lost |= roots < smallest
             for i, j in zip(*lost.nonzero()):
                 roots[i, j] = alone(i, j, boost if roots[i, j] < 1 else 1 / boost)
@@ -64,9 +60,9 @@ def lengths(batch: Batch) -> np.ndarray:
 
 def _side(batch: Batch, lengths: np.ndarray, metric: Metric, cell: np.dtype) -> tuple:
     """Values, lengths and radii. A pair's radius is the larger of its two series'."""
-    shortest = int(lengths.min())
-    radii = np.array([metric.radius_for(n, n) for n in range(shortest, lengths.max() + 1)])
-    return np.asarray(batch.values, cell), lengths, radii[lengths - shortest]
+    distinct = lengths[:1] if batch.lengths is None else np.unique(lengths)
+    radii = np.array([metric.radius_for(n, n) for n in distinct.tolist()])
+    return np.asarray(batch.values, cell), lengths, radii[distinct.searchsorted(lengths)]
 
 
 def _defined(x: Batch, y: Batch) -> np.ndarray:
@@ -75,18 +71,23 @@ def _defined(x: Batch, y: Batch) -> np.ndarray:
         return np.ones((x.size, y.size), bool)
 
     def extremes(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-        values, real = (
-            batch.values,
-            np.arange(batch.values.shape[2]) < lengths(batch)[:, None, None],
-        )
+        values = batch.values
+        real = np.arange(values.shape[2]) < lengths(batch)[:, None, None]
         return values.min((1, 2), where=real, initial=0), values.max((1, 2), where=real, initial=0)
 
     (x_low, x_high), (y_low, y_high) = extremes(x), extremes(y)
     return (np.minimum.outer(x_high, y_high) < np.inf) & (np.maximum.outer(x_low, y_low) > -np.inf)
 
 
+@cache
+def _range(cell: np.dtype) -> tuple:
+    """The least root that is safe, the size of samples that can differ by less, and a remedy."""
+    limits = np.finfo(cell)
+    smallest = np.sqrt(limits.tiny / limits.eps)
+    return smallest, smallest / limits.eps, cell.type(2.0 ** int(0.7 * limits.maxexp))
+
+
 def _holds_below(size: float, *batches: Batch) -> bool:
-    """Only samples this close to zero can differ by so little that the square underflows."""
     return any(((np.abs(batch.values) < size) & (batch.values != 0)).any() for batch in batches)
 
 

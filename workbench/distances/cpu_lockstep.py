@@ -24,6 +24,7 @@ from workbench.distances.cpu_vectors import (
 )
 from workbench.distances.metrics import Batch, Metric
 
+# Those after "chord" are sums of powers, which can overflow or underflow.
 _KINDS = ["cityblock", "chebyshev", "chord", "sqeuclidean", "euclidean", "minkowski"]
 _CITYBLOCK, _CHEBYSHEV, _CHORD, _SQEUCLIDEAN, _EUCLIDEAN, _MINKOWSKI = range(len(_KINDS))
 
@@ -87,6 +88,7 @@ def _compile(kind: int, dtype: np.dtype) -> Callable:
                             total = simd.sqrt(total) if kind == _EUCLIDEAN else total
                             store(out, i, j, total, _ROWS)
                             continue
+                        # At an edge, or out of range: finish pair by pair.
                         store(spilled, 0, 0, total, _ROWS)
                         for a in range(i, min(i + _ROWS, n)):
                             for b in range(j, min(j + lanes, m)):
