@@ -38,6 +38,7 @@ def test_neighbours_are_the_sorted_matrix(on, options):
         (3, 900_000, 2, 10, np.float32),
         (2, 20_000, 3, 20_000, np.float32),
         (700, 2, 3, 2, np.float32),
+        (130, 33_000, 2, 10, np.float32),
         (600, 5000, 5, 100, np.float64),
         (5, 40, 4200, 7, np.float32),
     ],

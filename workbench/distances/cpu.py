@@ -14,7 +14,7 @@ from workbench.runtime.cpu import run_parallel, thread_count, timed
 
 __all__ = ["distances", "nearest", "rescale"]
 
-_TILE_PAIRS = 1 << 18  # a tile is still in cache when it is mirrored or searched
+_TILE_PAIRS = 1 << 20  # a tile is still in the last cache when it is mirrored or searched
 _LEAST_WORK = 1 << 22  # in samples compared; a smaller task is not worth a thread
 _TASKS_PER_THREAD = 4
 _FEW = 16  # series, too few to fill a vector
@@ -85,10 +85,10 @@ def _share(
             transposer(out.dtype)(out[tile], mirror[columns, rows])
 
     height, width = _tile_shape(x, y, metric, triangle)
-    tiles = [
+    tiles = [  # column by column, so that threads do not fault in the same pages of a new result
         (rows, columns)
-        for rows in spans(x.size, height)
         for columns in spans(y.size, width)
+        for rows in spans(x.size, height)
         if not triangle or rows.start <= columns.start
     ]
     run_parallel(compute, tiles)
