@@ -73,11 +73,9 @@ def test_choosing_columns(read):
     assert pairs(read("1,2,9,0\n3,4,0,9\n", min_rating=5, rating=3)) == [(3, 4)]
 
 
-def test_doubtful_lines_are_reported(read):
+def test_dsstne_lines_without_a_tab_are_reported(read):
     with pytest.warns(UserWarning, match="skipped line 2"):
         assert pairs(read("x\ta:b\noops\n")) == [("x", "a"), ("x", "b")]
-    with pytest.warns(UserWarning, match="column holds '(userId|movieId)'"):
-        read(CSV + CSV)
 
 
 @pytest.mark.parametrize(
@@ -88,6 +86,12 @@ def test_doubtful_lines_are_reported(read):
         (CSV, {"item": "film"}, "no column 'film'"),
         ("user,item\n1,2\n", {"min_rating": 3}, "no rating column"),
         ("user,item\n1,2\n3,\n", {}, "item is missing in data row 2"),
+        (CSV + CSV, {}, "the header is repeated"),
+        (CSV + "Total,80,17,0\n", {}, "'Total', which looks like a total"),
+        (CSV.replace("\n7,", "\nNULL,"), {}, "'NULL', which looks like"),
+        ("user,item\n1,9.78044E+12\n", {}, "rounded by a spreadsheet"),
+        ("0,1,0,1,1\n1,0,0,0,1\n", {}, "no user column"),
+        ("u1\tGodfather, The\nu2\tAlien: Covenant\n", {}, "no user column"),
         (CSV + "1,2\n", {}, "Expected 4 columns, got 2"),
         (CSV.replace("2.5", ""), {"min_rating": 3}, "rating is missing in data row 2"),
         (CSV.replace("2.5", "good"), {"min_rating": 3}, "'good', which is not a number"),

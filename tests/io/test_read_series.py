@@ -93,7 +93,7 @@ def test_overrides(read):
     check(read("a.ts", LABELLED["plain.ts"], labels=None))
     check(read("a.csv", WIDE, labels="ID", ids=None), labels=["007", "7", "10"])
     check(read("a.csv", WIDE, labels=None, ids=None, columns=["t2", 2]), VALUES[:, [2, 0]])
-    check(read("a.csv", lines("{values}"), transpose=True), VALUES.T)
+    check(read("a.csv", lines("{values}"), transpose=True), VALUES.T, ids=[0, 1, 2])
     check(read("a.csv", "0,1,2\n3,4,5\n", header=False), [[0, 1, 2], [3, 4, 5]])
 
 
@@ -136,7 +136,7 @@ def test_channels(read, name, content):
     check(read(name, content), [[[1, 2], [3, 4]]], labels=["up"])
 
 
-@pytest.mark.parametrize("start", ["Time (s),{}\n0.1,", "when,{}\n2024-01-31 10:00,"])
+@pytest.mark.parametrize("start", ["Time (s),{}\n0.{{row}},", "when,{}\n2024-01-31 10:0{{row}},"])
 def test_sensor_export_has_a_series_per_column(read, start):
     head, time = start.format("temp1,temp2,wind").split("\n")
     series = read("a.csv", head + "\n" + lines(time + "{values}"))
@@ -144,7 +144,34 @@ def test_sensor_export_has_a_series_per_column(read, start):
 
 
 def test_a_single_column_is_one_series(read):
-    check(read("a.csv", "0.5\n1.5\n2\n"), [[0.5, 1.5, 2]])
+    check(read("a.csv", "0.5\n1.5\n2\n"), [[0.5, 1.5, 2]], ids=[0])
+
+
+@pytest.mark.parametrize(
+    "header", ["id,time,value", "item_id,timestamp,target", "store,week,sales", "subject,day,y"]
+)
+def test_long_tables(read, header):
+    rows = ["a,2,1.5", "b,1,2.5", "a,1,0.5", "b,2,3.5"]
+    indexed = [f"{number},{row}" for number, row in enumerate(rows)]
+    for content in ([header, *rows], [f",{header}", *indexed]):
+        check(read("a.csv", "\n".join(content)), [[0.5, 1.5], [2.5, 3.5]], ids=["a", "b"])
+
+
+def test_unnamed_columns_that_stand_out_by_their_numbers(read):
+    rows = np.tile(VALUES, (2, 1))
+
+    def read_table(*columns):
+        return read("a.csv", pd.DataFrame(np.c_[columns]).to_csv(header=False, index=False))
+
+    check(read_table(rows, [0, 1] * 3), rows, labels=[0, 1] * 3)
+    check(read_table(range(101, 107), rows * 8), rows * 8, ids=[*range(101, 107)])
+    check(read_table(np.arange(6) / 100, rows), rows.T, ids=[1, 2, 3])
+    check(read_table(np.zeros(6), rows), np.c_[np.zeros(6), rows])
+
+
+def test_totals_and_repeated_headers_are_not_samples(read):
+    content = "Store,Jan,Feb,Mar,Total\n" + lines("s{row},{values},99")
+    check(read("a.csv", content * 2), [*VALUES] * 2, ["s0", "s1", "s2"] * 2)
 
 
 def test_parquet(tmp_path):
@@ -204,6 +231,11 @@ def test_float32_only_where_no_digit_is_lost(read, number, dtype):
         ("a.tsv", LABELLED["ucr.tsv"].replace("0.5", "oops"), "column 1 holds 'oops'"),
         ("a.csv", 't0;t1\n"1.234,5";2,5\n', "'1.234,5', which is not a number"),
         ("a.csv", "time,a\n1,2.5\n2,3.5\nTotal,6\n", "'Total', which is no time"),
+        ("a.csv", "id,time,value\na,1,2\na,2,3\nTotal,3,5\n", "'Total', which looks like a total"),
+        ("a.csv", "id,a,b\n1,2,3\n2,4,5\nMean,3,4\n", "'Mean', which looks like a total"),
+        ("a.csv", "time,a,b,label\n1,2.5,3,0\n2,3.5,4,1\n", "say what a series is"),
+        ("a.csv", "time,unit,a\n1,7,2.5\n1,8,3.5\n2,7,4\n2,8,5\n", "say what a series is"),
+        ("a.csv", 't0,t1,note\n1.5,2,"open\n2.5,3,x\n', "unexpected end of data"),
         ("a.csv", "id,time,value\na,1,2\na,1,3\n", "repeated or no time in data row 2"),
         ("a.csv", "id,time,value\na,01/02/2024,2\na,02/01/2024,3\n", "write the dates"),
         ("a.ts", "@classLabel true 1\n@data\n1,2:1\n1,2\n", "line 4 does not end in"),

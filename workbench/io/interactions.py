@@ -61,7 +61,7 @@ class Interactions:
                 f"split with seed={seed} (try another)"
             )
         train, test = _partition(self.matrix, held_out)
-        catalogue = _used_columns(train)
+        catalogue = train.sum(axis=0) > 0
         return self._part(train, self.users, catalogue), self._part(test, self.users, catalogue)
 
     def split_users(
@@ -81,7 +81,7 @@ class Interactions:
         groups = np.split(rng.permutation(len(self.users)), [n_validation, n_validation + n_test])
         validation_rows, test_rows, train_rows = map(np.sort, groups)
         train = self.matrix[train_rows]
-        catalogue = _used_columns(train)
+        catalogue = train.sum(axis=0) > 0
 
         def hold_out(rows: np.ndarray) -> GivenAndScored:
             matrix = self.matrix[rows]
@@ -131,9 +131,3 @@ def _partition(matrix: Any, mask: np.ndarray) -> tuple[Any, Any]:
         part.data *= kept
         part.eliminate_zeros()
     return parts
-
-
-def _used_columns(matrix: Any) -> np.ndarray:
-    used = np.zeros(matrix.shape[1], bool)
-    used[matrix.indices] = True
-    return used

@@ -1,6 +1,7 @@
 """Reads interactions from MovieLens files, DSSTNE's text format, CSV, parquet and DataFrames."""
 
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,7 +46,8 @@ def read_interactions(
     with text.reading(path):
         if path.suffix.lower() in (".parquet", ".pq"):
             return _collect(_select(pd.read_parquet(path), choices), min_rating, min_per_user)
-        return _collect(_read_text(path, choices), min_rating, min_per_user)
+        frame, decimal = _read_text(path, choices)
+        return _collect(frame, min_rating, min_per_user, decimal)
 
 
 def _usual_column(role: str, names: Sequence[Any]) -> int | None:
@@ -74,35 +76,28 @@ def _select(frame: pd.DataFrame, choices: Choices) -> pd.DataFrame:
     return frame.iloc[:, list(columns.values())].set_axis(list(columns), axis=1)
 
 
-def _read_text(path: Path, choices: Choices) -> pd.DataFrame:
+def _read_text(path: Path, choices: Choices) -> tuple[pd.DataFrame, str]:
     layout = text.find_layout(path)
     first, decimal = layout.rows[0], layout.decimal
     named = any(_usual_column(role, first) is not None for role in ("user", "item"))
     chosen = [choice for choice in choices.values() if choice is not None]
     in_pairs = layout.separator == "\t" and all(not any(row[2:]) for row in layout.rows)
-    lists = in_pairs and any({":", ","} & set("".join(row[1:])) for row in layout.rows)
-    if lists and not (named or chosen):
+    marks = re.findall("[:,] ?", "\n".join("".join(row[1:]) for row in layout.rows))
+    if in_pairs and marks and {*marks} <= {":", ","} and not (named or chosen):  # no titles' ", "
         table, decimal = _read_dsstne(path), "."
     elif named or layout.starts_with_names or any(isinstance(choice, str) for choice in chosen):
         table = _read_columns(path, layout, _find_columns(first, choices), header=True)
     else:
         # MovieLens's order is assumed for numbers only: a first row of words may be a header.
-        names = list(NAMES) + first[3:] if all(map(text.is_number, first[:2])) else first
+        usual = all(map(text.is_number, first[:2])) and (len(first) <= 4 or chosen)
+        names = list(NAMES) + first[3:] if usual else first
         table = _read_columns(path, layout, _find_columns(names[: len(first)], choices))
 
     # Every column is categorical, so each distinct text is parsed once, however often it occurs.
     frame = table.select(list(choices)).to_pandas(self_destruct=True)
-    for role, column in frame.items():
-        cells, where = column.cat.categories.to_numpy(), f"the {role} column"
-        filled = np.array([bool(cell.strip()) for cell in cells], bool)
-        if role == "rating":
-            parsed = text.to_numbers(cells[filled], where, decimal)
-        else:
-            parsed = text.to_ids(cells[filled], where)
-        codes = np.full(len(cells), -1, np.int32)
-        codes[filled], distinct = pd.factorize(parsed)
-        frame[role] = pd.Categorical.from_codes(codes[column.cat.codes], distinct)
-    return frame
+    if named and all(column.cat.categories.isin(first).any() for _, column in frame.items()):
+        raise ValueError("the header is repeated further down; remove that row")
+    return frame, decimal
 
 
 def _read_columns(
@@ -119,12 +114,14 @@ def _read_columns(
         path,
         csv.ReadOptions(skip_rows=layout.skipped + header, column_names=names),
         csv.ParseOptions(
-            delimiter=(layout.separator or " ")[0],
+            delimiter=layout.separator[0],
             newlines_in_values=True,
             invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
         ),
         csv.ConvertOptions(
             include_columns=list(columns),
+            null_values=["", " "],
+            strings_can_be_null=True,
             column_types=dict.fromkeys(columns, pa.dictionary(pa.int32(), pa.string())),
         ),
     )
@@ -151,21 +148,25 @@ def _read_dsstne(path: Path) -> Any:
     return pa.table(columns).filter(compute.not_equal(pairs.field("item"), ""))
 
 
-def _collect(frame: pd.DataFrame, min_rating: float | None, min_per_user: int) -> Interactions:
-    missing = frame.isna()
-    blank = missing.all(axis=1).to_numpy()
-    for role, absent in missing.items():
-        if len(rows := np.flatnonzero(absent & ~blank)):
-            raise ValueError(f"the {role} is missing in data row {rows[0] + 1:,}")
-    kept = ~blank
+def _collect(
+    frame: pd.DataFrame, min_rating: float | None, min_per_user: int, decimal: str | None = None
+) -> Interactions:
+    """With a `decimal` mark, the cells are a text file's and have yet to be parsed."""
+    frame = frame.reset_index(drop=True).dropna(how="all")
+    kept: Any = slice(None)
     if min_rating is not None:
-        codes, ratings = pd.factorize(frame["rating"])
-        kept[kept] = (text.to_numbers(ratings, "the rating column") >= min_rating)[codes[kept]]
+        codes, cells = pd.factorize(frame["rating"], use_na_sentinel=False)
+        ratings = text.to_numbers(cells, "the rating column", decimal or ".")
+        frame["rating"] = frame["rating"].mask(np.isnan(ratings)[codes])
+        kept = (ratings >= min_rating)[codes]
+    for role, absent in frame.isna().items():
+        if absent.any():
+            raise ValueError(f"the {role} is missing in data row {absent.idxmax() + 1:,}")
 
-    (rows, users), (columns, items) = (_number(frame[role][kept]) for role in ("user", "item"))
-    shape = len(users), len(items)
-    matrix = sparse.coo_array((np.ones(len(rows), bool), (rows, columns)), shape=shape).tocsr()
-    active = np.diff(matrix.indptr) >= min_per_user
+    (rows, users), (columns, items) = (_number(frame[role], decimal) for role in ("user", "item"))
+    pairs = rows[kept], columns[kept]
+    matrix = sparse.csr_array((np.ones(len(pairs[0]), bool), pairs), (len(users), len(items)))
+    active = np.diff(matrix.indptr) >= max(min_per_user, 1)
     if not active.any():
         raise ValueError(
             f"no interactions are left of {len(frame):,} rows ({min_rating=}, {min_per_user=})"
@@ -175,10 +176,11 @@ def _collect(frame: pd.DataFrame, min_rating: float | None, min_per_user: int) -
     return Interactions(matrix[:, used], users[active], items[used])
 
 
-def _number(ids: pd.Series) -> tuple[np.ndarray, pd.Index]:
+def _number(ids: pd.Series, decimal: str | None) -> tuple[np.ndarray, pd.Index]:
     """Each id's rank among the distinct ids, and those ids in ascending order."""
-    codes, distinct = pd.factorize(ids)
-    ranks, ordered = pd.factorize(np.asarray(distinct), sort=True)
+    codes, cells = pd.factorize(ids)
+    distinct = text.to_ids(cells, f"the {ids.name} column") if decimal else np.asarray(cells)
+    ranks, ordered = pd.factorize(distinct, sort=True)
     if ordered.dtype.kind == "f" and (ordered % 1 == 0).all():  # pandas' integers, once beside NaN
         ordered = ordered.astype(np.int64)
     return ranks.astype(np.int32)[codes], pd.Index(ordered)

@@ -3,7 +3,8 @@
 import csv
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ from numpy.typing import DTypeLike
 
 from workbench.io import text
 from workbench.io.series import SeriesSet
-from workbench.io.series_tables import Choice, Choices, Table, has_role, to_series
+from workbench.io.series_tables import Choice, Column, role_named, to_series
+
+Table = tuple[list[Column], Column | None]  # and the label, if the format has a place for it
 
 
 def read_series(
@@ -38,18 +41,15 @@ def read_series(
     """
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
-    choices = Choices(labels, ids, time, columns, transpose)
+    choices = {"labels": labels, "ids": ids, "time": time}
     if dtype is not None and np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, not {np.dtype(dtype)}")
     with text.reading(path):
         if suffix in (".npy", ".npz"):
-            series = _read_numpy(path, choices, key)
-        elif suffix in READERS:
-            series = to_series(READERS[suffix](path), choices)
+            series = _read_numpy(path, labels, ids, transpose, key)
         else:
-            table, notes = _read_delimited(path, header)
-            series = to_series(table, choices)
-            series.notes += notes
+            table = READERS[suffix](path) if suffix in READERS else _read_delimited(path, header)
+            series = to_series(*table, choices, columns, transpose)
     if dtype is None:
         dtype = np.float32 if _fits_float32(series.values) else np.float64
     series.values = series.values.astype(dtype, copy=False)
@@ -72,58 +72,47 @@ def _fits_float32(values: np.ndarray) -> bool:
     return True
 
 
-def _read_delimited(path: Path, header: bool | None) -> tuple[Table, list[str]]:
+def _read_delimited(path: Path, header: bool | None) -> Table:
     layout = text.find_layout(path)
-    first = layout.rows[0]
-    if header is None:
-        header = _has_header(layout)
-    with path.open(encoding=text.ENCODING) as file:
-        separator = layout.separator
-        counts = (line.count(separator) + 1 if separator else len(line.split()) for line in file)
-        width = max(counts)  # rows may be ragged
-    # What may be a label or an id is kept as text, so that "007" survives.
-    as_text = {0, 1, len(first) - 1} | {
-        c for c, name in enumerate(first) if header and has_role(name)
-    }
-    frame = pd.read_csv(
-        path,
-        encoding=text.ENCODING,
-        sep=separator or r"\s+",
-        decimal=layout.decimal,
-        skiprows=layout.skipped + header,
-        names=range(width),
-        dtype=dict.fromkeys(as_text, str),
-        na_values=["", "NaN", "nan"],  # "NA" may be an id; among samples it is a gap all the same
-        keep_default_na=False,
-        skipinitialspace=True,
-        low_memory=False,
-    )
-    filled = frame.notna().to_numpy()
-    frame = frame.iloc[filled.any(axis=1), : np.flatnonzero(filled.any(axis=0)).max(initial=0) + 1]
-    if header and frame.shape[1] == len(first) + 1:  # R writes no name above the row names
-        first = ["", *first]
-    if header and frame.shape[1] > len(first):
-        raise ValueError(f"the header has {len(first)} names, but a row has {frame.shape[1]} cells")
-    table = Table(frame, first if header else None, layout.decimal)
+    header = _has_header(layout) if header is None else header
+    names: list = layout.rows[0] if header else []
+
+    def rows() -> Iterator[list[str]]:
+        with path.open(encoding=text.ENCODING) as file:
+            body = islice(file, layout.skipped + header, None)
+            for row in text.split(body, layout.separator, strict=True):
+                if any(row) and row != names:  # joined files repeat their header
+                    yield row
+
+    widths = list(map(len, rows()))  # rows may be ragged
+    grid = np.zeros((len(widths), max(widths, default=0)), np.dtypes.StringDType())
+    for cells, row in zip(grid, rows()):
+        cells[: len(row)] = row
+    width = np.flatnonzero((grid != "").any(axis=0)).max(initial=-1) + 1
+    if header and width == len(names) + 1:  # R writes no name above the row names
+        names = ["", *names]
+    if header and width > len(names):
+        raise ValueError(f"the header has {len(names)} names, but a row has {width} cells")
+    table = [Column(*pair, layout.decimal) for pair in zip(names or range(width), grid.T[:width])]
     is_ucr = not header and path.suffix.lower() in (".tsv", ".txt", "")
-    if is_ucr and (table.is_whole(0) or table.is_words(0)):
-        table.label_column = 0
-    notes = ["first row is the header"] * header
-    return table, notes + [f"skipped {layout.skipped} lines above the table"] * (layout.skipped > 0)
+    return table, table[0] if is_ucr and table[0].kind in ("whole", "words") else None
 
 
 def _has_header(layout: text.Layout) -> bool:
     first, *rest = layout.rows
     numbers = [cell for cell in first if text.is_number(cell)]
-    roles = [cell for cell in first if cell and has_role(cell)]
-    if layout.starts_with_names or roles or not numbers:
+    if layout.starts_with_names or not numbers or any(map(role_named, filter(None, first))):
         return True
-    # Names may be numbers too: 0, 1, 2 or years. They go up evenly, as few series do.
-    steps = set(np.diff([int(cell) for cell in numbers])) if all(map(str.isdigit, numbers)) else {0}
-    if len(steps) != 1 or min(steps) < 1 or not rest or (len(numbers) < 3 and numbers[0] != "0"):
+    # Names may be numbers too: 0, 1, 2, years or wavelengths. They run one way, as few series do.
+    steps = np.diff(text.to_numbers(numbers, "the first row", layout.decimal))
+    is_ordered = (steps > 0).all() or (steps < 0).all()
+    if not (rest and is_ordered and (len(steps) > 1 or {*numbers} == {"0", "1"} or not first[0])):
         return False
-    if not first[0] or any(re.search(r"[.,]", cell) for row in rest for cell in row):
+    only_whole_row = all(map(str.isdigit, numbers)) and re.search("[.,]", "".join(chain(*rest)))
+    if not first[0] or only_whole_row:
         return True
+    if not np.allclose(steps, steps[0]):
+        return False
     raise ValueError(
         f"the first row ({text.sample(first)}) may be names or data; pass header=True or False"
     )
@@ -153,7 +142,7 @@ def _read_ts(path: Path) -> Table:
             raise ValueError(f"{where} does not end in a colon and a label")
         channels = [text.to_numbers(f.split(","), where) for f in fields[: len(fields) - labelled]]
         rows.append([channels, fields[-1]] if labelled else [channels])
-    return Table(pd.DataFrame(rows), ["series", "label"])
+    return _columns(["series", "label"], rows), None
 
 
 def _read_arff(path: Path) -> Table:
@@ -178,42 +167,41 @@ def _read_arff(path: Path) -> Table:
         if len(cells) != len(names):
             raise ValueError(f"{where} has {len(cells)} values for {len(names)} attributes")
         rows.append(cells)
-    nominal = bool(kinds) and kinds[-1].startswith(("{", "string"))
-    return Table(pd.DataFrame(rows), names, label_column=len(names) - 1 if nominal else None)
+    table = _columns(names, rows)
+    return table, table[-1] if table and kinds[-1].startswith(("{", "string")) else None
+
+
+def _columns(names: list[str], rows: list[list]) -> list[Column]:
+    return [Column(name, np.fromiter(cells, object), ".") for name, cells in zip(names, zip(*rows))]
 
 
 def _read_parquet(path: Path) -> Table:
     frame = pd.read_parquet(path)
     if frame.index.name is not None or not isinstance(frame.index, pd.RangeIndex):
         frame = frame.reset_index(allow_duplicates=True)
-    names = [str(name) for name in frame.columns]
-    return Table(frame.set_axis(range(len(names)), axis=1), names, from_text=False)
+    return [Column(str(name), cells.to_numpy()) for name, cells in frame.items()], None
 
 
-def _read_numpy(path: Path, choices: Choices, key: str | None) -> SeriesSet:
+def _read_numpy(
+    path: Path, labels: Choice, ids: Choice, transpose: bool | None, key: str | None
+) -> SeriesSet:
     with path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
         arrays = {"values": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-    candidates = [key] if key else [name for name, array in arrays.items() if array.ndim > 1]
-    if len(arrays) == 1 and not key:
-        candidates = list(arrays)
-    if len(candidates) != 1 or candidates[0] not in arrays:
+    keys = [key] if key else [name for name in arrays if arrays[name].ndim > 1] or list(arrays)
+    if len(keys) != 1 or keys[0] not in arrays:
         raise ValueError(f"choose the array of series with key=: {text.sample(list(arrays))}")
-    values = np.atleast_2d(arrays[key := candidates[0]])
-    transpose = choices.transpose
+    values = np.atleast_2d(arrays.pop(key := keys[0]))
     if transpose is None:
         transpose = values.ndim == 3 and values.shape[1] > values.shape[2]
     notes = ["last two axes swapped"] * transpose
     values = values.swapaxes(-1, -2) if transpose else values
 
     tags, columns = {}, []
-    for role, usual in {
-        "labels": ["labels", "y", re.sub("^[xX]", "y", key)],
-        "ids": ["ids"],
-    }.items():
-        choice = getattr(choices, role)
+    usual = {"labels": ["labels", "y", re.sub("^[xX]", "y", key)], "ids": ["ids"]}
+    for role, choice in (("labels", labels), ("ids", ids)):
         if choice == "auto":
-            choice = next((name for name in usual if name in arrays and name != key), None)
+            choice = next((name for name in usual[role] if name in arrays), None)
         if isinstance(choice, int) and values.ndim == 2:
             columns.append(text.locate(choice, range(values.shape[1])))
             tags[role] = values[:, columns[-1]]

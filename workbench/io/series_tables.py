@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -14,212 +15,223 @@ from workbench.io import text
 from workbench.io.series import SeriesSet, pad
 
 Choice = str | int | None
-# Matched against simplified names. pandas writes an unnamed index with an empty header.
+# Both are matched against simplified names.
+INDEX_NAMES = ("", "unnamed0", "index")  # what pandas calls an index
 ROLE_NAMES = {
-    "labels": re.compile(r"(class)?labels?|class(val|id)?|target|category"),
-    "ids": re.compile(r"(series|sample|unique|item|case)?(id|name)|series|sample|index|unnamed0|"),
-    "time": re.compile(r"(time|date|datetime|timestamp)(s|ms|sec|utc)?|t|ds|step|timestep"),
+    "labels": r"(class)?labels?|class(val|id)?|target|category",
+    "ids": r"(series|sample|unique|item|case)?(id|name)|series|sample|" + "|".join(INDEX_NAMES),
+    "time": r"(time|date|datetime|timestamp)(s|ms|sec|utc)?|t|ds|(time)?step|year|month|week|day",
 }
 
 
-@dataclass
-class Choices:
-    """The user's overrides, as `read_series` describes them."""
+@dataclass(eq=False)
+class Column:
+    name: str | int  # its position, if the table has no header
+    cells: np.ndarray  # a cell is a number, text, or a whole series as a list
+    decimal: str | None = None  # None unless the cells are a text file's
 
-    labels: Choice
-    ids: Choice
-    time: Choice
-    columns: Sequence[str | int]
-    transpose: bool | None
+    def __str__(self) -> str:
+        return f"column {self.name!r}"
 
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        return text.to_numbers(self.cells, str(self), self.decimal or ".")
 
-@dataclass
-class Table:
-    """`frame`'s columns are numbered. A cell is a number, text, or a whole series as a list."""
+    @cached_property
+    def kind(self) -> str:
+        """lists, dates, words, whole or numbers. A word among numbers is a bad cell."""
+        if is_list_like(self.cells[0]):
+            return "lists"
+        if re.match(r"\d+[-/.]\d+[-/.]\d+|\d+:\d\d", str(self.cells[0])):
+            return "dates"
+        with suppress(ValueError):
+            return "whole" if (self.numbers == self.numbers.round()).all() else "numbers"
+        return "numbers" if any(map(text.is_number, {*self.cells} - text.GAPS)) else "words"
 
-    frame: pd.DataFrame
-    names: list[str] | None = None
-    decimal: str = "."
-    label_column: int | None = None  # where the file's format puts the label, if it has one
-    from_text: bool = True
+    @cached_property
+    def distinct(self) -> int:
+        return len({*self.cells})
 
-    def __post_init__(self) -> None:
-        # Found once, as there may be a million columns and pandas is slow to hand over each.
-        self.numeric = {c for c, dtype in self.frame.dtypes.items() if dtype.kind in "biuf"}
+    def counts_up(self) -> bool:
+        steps = np.diff(self.numbers)
+        return len(steps) > 2 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=0.01)
 
-    def title(self, column: int) -> str:
-        return f"column {self.names[column]!r}" if self.names else f"column {column}"
-
-    def is_nested(self, column: int) -> bool:
-        return column not in self.numeric and is_list_like(self.frame[column].iloc[0])
-
-    def is_words(self, column: int) -> bool:
-        if column in self.numeric or self.is_nested(column):
-            return False
-        cells = self.frame[column].dropna().astype(str).tolist()
-        filled = [cell for cell in cells if cell.strip() not in text.GAPS]
-        return bool(filled) and not any(map(text.is_number, filled))
-
-    def is_dates(self, column: int) -> bool:
-        return bool(re.match(r"\d+[-/.]\d+[-/.]\d+|\d+:\d\d", str(self.frame[column].iloc[0])))
-
-    def is_whole(self, column: int) -> bool:
-        cells = self.frame[column].dropna()
-        return all(map(text.is_number, cells)) and not (self.numbers(column) % 1 > 0).any()
-
-    def numbers(self, column: int) -> np.ndarray:
-        if column in self.numeric:
-            return self.frame[column].to_numpy(np.float64, na_value=np.nan)
-        return text.to_numbers(self.frame[column].tolist(), self.title(column), self.decimal)
-
-    def matrix(self, columns: list[int]) -> np.ndarray:
-        frame = self.frame.reindex(columns=columns)
-        for column in sorted(set(columns) - self.numeric):
-            frame[column] = self.numbers(column)
-        return frame.to_numpy(np.float64, na_value=np.nan)
-
-    def tags(self, column: int | None, fractions: bool = False) -> np.ndarray | None:
-        """A column of labels or ids: text stays text unless it is plainly numbers."""
-        if column is None:
-            return None
-        cells = self.frame[column]
-        if len(absent := np.flatnonzero(cells.isna())):
-            raise ValueError(f"{self.title(column)} is empty in data row {absent[0] + 1}")
-        if not self.from_text:
-            return cells.to_numpy()
-        codes, distinct = pd.factorize(cells.astype(str))
-        tags = text.to_ids(distinct, self.title(column))
-        if fractions and tags.dtype == object and all(map(text.PLAIN_NUMBER.fullmatch, tags)):
-            tags = tags.astype(np.float64)
-        return tags[codes]
+    def tags(self, labels: bool = False) -> np.ndarray:
+        """As ids or labels: text stays text unless it is plainly numbers."""
+        codes, distinct = pd.factorize(self.cells.astype(object))
+        if len(absent := np.flatnonzero((codes < 0) | (self.cells == ""))):
+            raise ValueError(f"{self} is empty in data row {absent[0] + 1}")
+        return text.to_ids(distinct, str(self), labels)[codes] if self.decimal else self.cells
 
 
-def to_series(table: Table, choices: Choices) -> SeriesSet:
-    if table.frame.empty:
+def role_named(name: str | int) -> str | None:
+    simple = text.simplify(name)
+    usual = (role for role, names in ROLE_NAMES.items() if re.fullmatch(names, simple))
+    return next(usual, "ids" if re.search(r"([ _][iI]|[a-z]I)[dD]$", str(name)) else None)
+
+
+def to_series(
+    table: list[Column],
+    label: Column | None,
+    choices: dict[str, Choice],
+    chosen: Sequence[str | int],
+    transpose: bool | None,
+) -> SeriesSet:
+    """`label` is where the file's format puts it. The user's choices are `read_series`'s."""
+    if not table or not len(table[0].cells):
         raise ValueError("there are no data rows")
-    roles, samples, unused = _assign_roles(table, choices)
+    roles, samples = _assign_roles(table, label, choices, chosen)
     if not samples:
         raise ValueError("no column is left for the values; see labels=, ids= and time=")
-    labels, ids = table.tags(roles.get("labels"), fractions=True), table.tags(roles.get("ids"))
-    notes = [f"{role} from {table.title(column)}" for role, column in roles.items()]
-    notes += ["no labels"] * (labels is None) + [f"left out {table.title(c)}" for c in unused]
+    labels = roles["labels"].tags(labels=True) if "labels" in roles else None
+    ids = roles["ids"].tags() if "ids" in roles else None
+    time, lengths = roles.get("time"), None
 
-    if table.is_nested(samples[0]):
-        rows = table.frame[samples].itertuples(index=False)
+    if samples[0].kind == "lists":
+        rows = zip(*(column.cells for column in samples))
         values, lengths = pad([[c for cell in row for c in _channels(cell)] for row in rows])
-        return SeriesSet(values, lengths, labels, ids, notes)
-    values = table.matrix(samples)
-    if ids is not None and pd.Index(ids).has_duplicates and ("time" in roles or len(samples) == 1):
-        order = _times(table, roles["time"]) if "time" in roles else np.arange(len(ids))
-        return _from_long(values, labels, ids, order, [*notes, "a row per time step"])
-    transpose = choices.transpose
-    if transpose is None:
-        is_log = "time" in roles and (ids is None or np.array_equal(ids, np.arange(len(ids))))
-        transpose = labels is None and (is_log or len(samples) == 1)
-    if transpose:
-        for cell in table.frame[roles["time"]] if "time" in roles else []:
-            if not re.search(r"\d", str(cell)):
-                raise ValueError(f"{table.title(roles['time'])} holds {cell!r}, which is no time")
-        names = np.array(table.names, dtype=object)[samples] if table.names else None
-        notes = [re.sub("^(ids|labels) from", "left out", note) for note in notes]
-        return SeriesSet(values.T, ids=names, notes=[*notes, "a series per column"])
-    return SeriesSet(values, None, labels, ids, notes)
+        shape = "a series per row"
+    elif ids is not None and roles["ids"].distinct < len(ids) and (time or len(samples) == 1):
+        groups = _steps_of_each(ids, time)
+        if labels is not None and any(len({*labels[rows]}) > 1 for rows in groups):
+            raise ValueError("the label changes within a series; pass labels=None if it is a value")
+        values, lengths = pad([[column.numbers[rows] for column in samples] for rows in groups])
+        firsts = [rows[0] for rows in groups]
+        labels, ids = None if labels is None else labels[firsts], ids[firsts]
+        shape = "a row per time step"
+    elif _runs_down(roles, samples) if transpose is None else transpose:
+        times = map(str, time.cells if time else [])
+        words = [cell for cell in times if not re.search(r"\d", cell)]
+        if words and (len(words) < len(table[0].cells) or text.TOTAL.fullmatch(words[-1])):
+            raise ValueError(f"{time} holds {words[-1]!r}, which is no time")
+        values = np.stack([column.numbers for column in samples])
+        labels, ids = None, np.array([column.name for column in samples])
+        roles, shape = {"time": time} if time else {}, "a series per column"
+    else:
+        values, shape = np.stack([column.numbers for column in samples], 1), "a series per row"
+
+    used = {*samples, *roles.values()}
+    notes = [f"{role} from {column}" for role, column in roles.items()]
+    notes += ["no labels"] * (labels is None)
+    if unused := [column.name for column in table if column not in used]:
+        notes.append(f"left out {text.sample(unused)}")
+    return SeriesSet(values, lengths, labels, ids, [*notes, shape])
 
 
-def has_role(name: Any) -> bool:
-    return any(pattern.fullmatch(text.simplify(name)) for pattern in ROLE_NAMES.values())
-
-
-def _assign_roles(table: Table, choices: Choices) -> tuple[dict[str, int], list[int], list[int]]:
-    """The column of each role, the columns of samples, and those left out."""
-    columns = list(table.frame.columns)
+def _assign_roles(
+    table: list[Column],
+    label: Column | None,
+    choices: dict[str, Choice],
+    chosen: Sequence[str | int],
+) -> tuple[dict[str, Column], list[Column]]:
+    """The column of each role, and the columns that look like samples."""
+    names = [column.name for column in table]
     roles = {
-        role: text.locate(choice, table.names or columns)
-        for role in ROLE_NAMES
-        if (choice := getattr(choices, role)) not in ("auto", None)
+        role: table[text.locate(choice, names)]
+        for role, choice in choices.items()
+        if choice not in ("auto", None)
     }
-    chosen = [text.locate(choice, table.names or columns) for choice in choices.columns]
-    taken = {*roles.values(), *chosen}
-    free = [column for column in columns if column not in taken]
+    samples = [table[text.locate(choice, names)] for choice in chosen]
+    taken = {*roles.values(), *samples}
+    free = [column for column in table if column not in taken]
 
-    def claim(role: str, column: int) -> None:
-        if getattr(choices, role) == "auto" and role not in roles and column in free:
-            roles[role] = column
-            free.remove(column)
+    def claim(role: str, column: Column | None) -> None:
+        if choices[role] and role not in roles and column in free:
+            roles[role] = free.pop(free.index(column))
 
-    if table.is_dates(0):
-        claim("time", 0)
-    if table.names:
-        names = {c: text.simplify(table.names[c]) for c in free if not table.is_nested(c)}
-        for column in sorted(names, key=lambda column: names[column] in ("", "unnamed0", "index")):
-            for role, pattern in ROLE_NAMES.items():
-                if pattern.fullmatch(names[column]):
-                    claim(role, column)
-    if table.label_column is not None:
-        claim("labels", table.label_column)
+    def role_by_cells(column: Column) -> str:
+        rows = len(column.cells)
+        shares_times = "time" in roles and roles["time"].distinct < rows
+        return "ids" if column.distinct == rows or shares_times else "labels"
+
+    claim("time", next((column for column in free[:3] if column.kind == "dates"), None))
+    named = {c: role_named(c.name) for c in free if c.kind != "lists" and (c.name or c is table[0])}
+    id_columns = [column for column in named if named[column] == "ids" and choices["ids"]]
+    free = [column for column in free if column not in id_columns]
+    for column, role in named.items():
+        if role == "time" or (role == "labels" and (chosen or len(free) > 1)):
+            claim(role, column)  # but a lone "target" is the values
+    for column in id_columns:
+        numbers_rows = text.simplify(column.name) in INDEX_NAMES and column.kind == "whole"
+        if not numbers_rows or ("time" not in roles and column is id_columns[-1]):
+            roles.setdefault("ids", column)
+    claim("labels", label)
     if chosen:
-        return roles, chosen, []
+        return roles, samples
 
-    # Beside a time column the others are sensors, whose names follow no pattern.
-    odd, certain = _odd_columns(table, free, by_name="time" not in roles)
+    odd = _not_samples(free, "time" in roles)
     for column in odd:
-        is_unique = table.frame[column].is_unique
-        if column == table.label_column or (not is_unique and table.frame[column].nunique() == 1):
-            continue
-        if "time" in roles and not is_unique:
-            claim("ids", column)
-        if table.is_words(column) or table.is_whole(column):
-            claim("ids" if is_unique else "labels", column)
-    unused = [column for column in odd if column in free and (certain or table.is_words(column))]
-    if len(unused) > 1 and not certain:
-        table.numbers(unused[0])  # raises: these are more likely values written in some other way
-    return roles, [column for column in free if column not in unused], unused
+        if column.kind in ("words", "whole") and column.distinct > 1 and column is not label:
+            claim(role_by_cells(column), column)
+    free = [column for column in free if column not in odd]
+
+    # With no name to go by, a column at either end may stand out by its numbers.
+    if len(free) > 1 and free[0].kind != "lists" and not _numbered(free):
+        first, last = table[0], table[-1]
+        has_fractions = any((column.numbers > np.floor(column.numbers)).any() for column in free)
+        if first is free[0] and first.counts_up() and not free[1].counts_up():
+            claim("ids" if first.kind == "whole" else "time", first)
+        elif has_fractions and first.kind == "whole" and first.distinct > 1:
+            claim(role_by_cells(first), first)
+        repeats = last.kind == "whole" and 1 < last.distinct <= len(last.cells) / 2
+        if has_fractions and repeats and "time" not in roles:
+            claim("labels", last)
+    return roles, free
 
 
-def _odd_columns(table: Table, free: list[int], by_name: bool) -> tuple[list[int], bool]:
-    """The columns that do not look like samples, and whether their names or types prove it."""
-    if any(map(table.is_nested, free)):
-        return [column for column in free if not table.is_nested(column)], True
-    if by_name and table.names and free:
-        stems = {
-            c: re.sub(r"[-+]?\d[\d.]*(e[-+]\d+)?", "#", table.names[c].casefold()) for c in free
-        }
-        stem, count = Counter(stems.values()).most_common(1)[0]
-        if count > max(1, len(free) / 2):  # t0, t1, t2...
-            return [column for column in free if stems[column] != stem], True
-    odd = [column for column in free if table.is_words(column)]
-    if 0 in free and table.is_whole(0) and not all(map(table.is_whole, free)):
-        odd.insert(0, 0)
-    return odd, False
+def _not_samples(free: list[Column], has_time: bool) -> list[Column]:
+    if any(column.kind == "lists" for column in free):
+        return [column for column in free if column.kind != "lists"]
+    # Beside a time column the others are sensors, whose names follow no pattern.
+    if not has_time and (steps := _numbered(free)):
+        return [column for column in free if column not in steps]
+    odd = [c for c in free if c.kind in ("words", "dates") or text.TOTAL.fullmatch(str(c.name))]
+    # If most are words, they are values written some other way, which reading them will quote.
+    return odd if 2 * len(odd) <= len(free) else []
 
 
-def _channels(cell: Any) -> list[np.ndarray]:
+def _numbered(columns: list[Column]) -> set[Column]:
+    """The columns named like t0, t1, t2..., if most are."""
+    number = r"[-+]?\d[\d.]*(e[-+]\d+)?"
+    stems = {c: re.sub(number, "#", c.name.lower()) for c in columns if isinstance(c.name, str)}
+    commonest, count = max(Counter(stems.values()).items(), key=lambda p: p[1], default=("", 0))
+    return {c for c in stems if stems[c] == commonest and count > max(1, len(columns) / 2)}
+
+
+def _runs_down(roles: dict[str, Column], samples: list[Column]) -> bool:
+    """Whether each column is a series, as in a sensor's export."""
+    if "time" not in roles:
+        return len(samples) == 1 and "labels" not in roles
+    time = roles["time"]
+    tagged = len(roles) > 1
+    if tagged and _numbered(samples):
+        return False
+    if tagged or time.distinct < 0.9 * len(time.cells):  # clocks go back, so a few may repeat
+        raise ValueError(
+            f"with times in {time}, say what a series is: each column (transpose=True), "
+            "each row (transpose=False), or the rows that share a value of the column ids="
+        )
+    return True
+
+
+def _channels(cell: Sequence) -> list[np.ndarray]:
     if not is_list_like(cell):
         raise ValueError(f"a series is missing: found {cell!r} in place of a list")
     nested = len(cell) and is_list_like(cell[0])
     return [np.asarray(channel, np.float64) for channel in (cell if nested else [cell])]
 
 
-def _times(table: Table, column: int) -> np.ndarray:
-    if not table.is_dates(column):
-        return table.numbers(column)
-    times = pd.to_datetime(table.frame[column], format="ISO8601", utc=True, errors="coerce")
-    if times.isna().any():
-        raise ValueError(f"write the dates in {table.title(column)} as 2024-12-31 23:59")
-    return times.to_numpy("datetime64[ns]")
-
-
-def _from_long(
-    values: np.ndarray, labels: np.ndarray | None, ids: np.ndarray, times: Any, notes: list[str]
-) -> SeriesSet:
-    steps = pd.DataFrame({"series": pd.factorize(ids)[0], "time": times})
+def _steps_of_each(ids: np.ndarray, time: Column | None) -> list[np.ndarray]:
+    """Each series' rows of a long table, in order of time."""
+    steps = pd.DataFrame({"series": pd.factorize(ids)[0], "time": range(len(ids))})
+    if time and (time.kind == "dates" or re.match(r"\d{4}-", str(time.cells[0]))):
+        cells = time.cells.astype(str if time.cells.dtype.kind == "M" else object)
+        steps["time"] = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
+        if steps["time"].isna().any():
+            raise ValueError(f"write the dates in {time} as 2024-12-31 23:59")
+    elif time:
+        steps["time"] = time.numbers
     if len(bad := np.flatnonzero(steps.duplicated() | steps["time"].isna())):
         raise ValueError(f"series {ids[bad[0]]} has a repeated or no time in data row {bad[0] + 1}")
     order = steps.sort_values(["series", "time"]).index.to_numpy()
-    groups = np.split(order, np.bincount(steps["series"]).cumsum()[:-1])
-    if labels is not None and any((labels[rows] != labels[rows[0]]).any() for rows in groups):
-        raise ValueError("the label changes within a series; pass labels=None if it is a value")
-    firsts = [rows[0] for rows in groups]
-    padded, lengths = pad([list(values[rows].T) for rows in groups])
-    labels = None if labels is None else labels[firsts]
-    return SeriesSet(padded, lengths, labels, ids[firsts], notes)
+    return np.split(order, np.bincount(steps["series"]).cumsum()[:-1])

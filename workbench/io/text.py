@@ -3,7 +3,6 @@
 import csv
 import re
 import statistics
-import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +19,8 @@ GAPS = {"", "?", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL"}
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[-+]?[iI]nf|NaN|nan|NA|\?")
 # No leading zeros: "007" is a name. The exponent is how the UCR archive writes its labels.
 PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+(e[-+]\d\d)?)?")
+TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
+ROUNDED = re.compile(r"\d([.,]\d+)?E\+[1-9]\d")  # what Excel makes of a long id
 # "1,234" might be a thousand, so it is no evidence either way.
 DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+([eE][-+]?\d+)?")
 
@@ -28,7 +29,7 @@ DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+([eE][-+]?\
 class Layout:
     """How a delimited file is written, as its first lines show."""
 
-    separator: str | None  # None: runs of spaces
+    separator: str
     decimal: str
     skipped: int  # lines above the table
     rows: list[list[str]]  # the table's first rows, header included
@@ -50,10 +51,10 @@ def find_layout(path: Path) -> Layout:
     unquoted = [re.sub(r'"[^"]*"', "x", line) for line in lines if line.strip()]
     uses = {mark: sum(mark in line for line in unquoted) for mark in ("::", "\t", ";", ",", "|")}
     commonest = max(uses, key=uses.__getitem__)
-    separator = commonest if 2 * uses[commonest] >= len(unquoted) else None
+    separator = commonest if 2 * uses[commonest] >= len(unquoted) else " "
 
-    rows = {number: split(line, separator) for number, line in enumerate(lines)}
-    filled = {number: [*filter(None, row)] for number, row in rows.items() if any(row)}
+    rows = [[cell.strip() for cell in next(split([line], separator))] for line in lines]
+    filled = {number: [*filter(None, row)] for number, row in enumerate(rows) if any(row)}
     if not filled:
         raise ValueError("the file is empty")
     # Titles and export details are short rows of words; a short row of numbers is data.
@@ -68,12 +69,10 @@ def find_layout(path: Path) -> Layout:
     return Layout(separator, "," if commas else ".", start, table)
 
 
-def split(line: str, separator: str | None) -> list[str]:
-    if '"' in line and separator != "::":
-        cells = next(csv.reader([line], delimiter=separator or " ", skipinitialspace=True))
-    else:
-        cells = line.split(separator)
-    return [cell.strip() for cell in cells]
+def split(lines: Iterable[str], separator: str, strict: bool = False) -> Iterator[list[str]]:
+    if separator == "::":
+        lines, separator = (line.replace("::", "\t") for line in lines), "\t"
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 def is_number(cell: Any) -> bool:
@@ -117,18 +116,24 @@ def to_numbers(cells: Collection[Any], where: str, decimal: str = ".") -> np.nda
     return np.array(numbers)
 
 
-def to_ids(cells: Iterable[str], where: str) -> np.ndarray:
-    """Text as int64 if all of it is plainly whole numbers, else as text."""
+def to_ids(cells: Iterable[str], where: str, labels: bool = False) -> np.ndarray:
+    """Distinct cells, in order of appearance, as numbers if all plainly are, else as text."""
     texts = [cell.strip() for cell in cells]
-    if all(map(PLAIN_NUMBER.fullmatch, texts)):
+    words = [text for text in texts if not PLAIN_NUMBER.fullmatch(text)]
+    if not words:
         numbers = [Decimal(text) for text in texts]
         if all(abs(number) < 2**63 and number % 1 == 0 for number in numbers):
             return np.array([int(number) for number in numbers], np.int64)
-    words = [text for text in texts if not is_number(text)]
-    if words and (len(words) == 1 < len(texts) - 1 or "total" in words[-1].casefold().split()):
-        message = f"{where} holds {words[-1]!r}; if that row is a heading or a total, remove it"
-        warnings.warn(message, stacklevel=2)
-    return np.array(texts, dtype=object)
+        return np.array(texts, np.float64 if labels else object)
+    is_lone = len(words) == 1 < len(texts) - 1 and not re.search(r"\d", words[0])
+    if TOTAL.fullmatch(words[-1]) or (is_lone and not labels):
+        raise ValueError(
+            f"{where} holds {words[-1]!r}, which looks like a total, a heading or a gap; "
+            "remove that row, or rename it"
+        )
+    if rounded := next(filter(ROUNDED.fullmatch, words), None):
+        raise ValueError(f"{where} holds {rounded!r}, rounded by a spreadsheet; export it as text")
+    return np.array(texts, object)
 
 
 @contextmanager
@@ -137,6 +142,6 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path.name} is not UTF-8 text; save it as 'CSV UTF-8'") from error
+        raise ValueError(f"{path.name} is not UTF-8 text; unpack it, or save it as such") from error
     except (ValueError, EOFError, csv.Error) as error:
         raise ValueError(f"{path.name}: {error}") from error
