@@ -81,6 +81,11 @@ def run_all(chromium, lab):
     page.close()
 
 
+def notebook_of(code):
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    return nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(code)], metadata=kernel)
+
+
 def status(page, pattern):
     label = page.locator(".wb-status", has_text=re.compile(pattern))
     label.wait_for()
@@ -128,9 +133,7 @@ def test_the_tour(run_all, tmp_path):
 
 
 def test_the_distance_panel_in_the_dark_theme(run_all, tmp_path):
-    cell = nbformat.v4.new_code_cell("import workbench as wb\nwb.ui.DistancePanel()")
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    page, _ = run_all("distances", nbformat.v4.new_notebook(cells=[cell], metadata=kernel))
+    page, _ = run_all("distances", notebook_of("import workbench as wb\nwb.ui.DistancePanel()"))
     page.evaluate(
         "jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})"
     )
@@ -139,3 +142,17 @@ def test_the_distance_panel_in_the_dark_theme(run_all, tmp_path):
     status(page, r"\(13 of 150\)")
     page.locator("#jupyterlab-splash").wait_for(state="detached")
     page.screenshot(path=tmp_path / "distances.png")
+
+
+def test_running_a_cell_again_frees_its_earlier_panel(run_all):
+    code = """
+import gc, workbench as wb
+display(wb.ui.DistancePanel())
+gc.collect()
+print("panels:", sum(type(thing) is wb.ui.DistancePanel for thing in gc.get_objects()))
+"""
+    page, _ = run_all("again", notebook_of(code))
+    page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+    assert page.locator(".jp-OutputArea pre", has_text="panels:").inner_text().split()[1] == "1"
+    page.locator(".wb-metric select").select_option("euclidean")
+    status(page, r"\(13 of 150\)")

@@ -1,7 +1,10 @@
 import _thread
+import gc
 import sys
 import threading
 import time
+import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ from IPython.display import DisplayHandle
 
 import workbench as wb
 from workbench.ui import live
+from workbench.ui import panel as base
 
 ENDLESS = 10**9
 TRAIN, TEST = wb.Interactions(scipy.sparse.random(80, 50, 0.3, random_state=0)).split(0.2)
@@ -93,6 +97,23 @@ def test_fast_clicks_and_a_rerun_cell_leave_one_loop(model):
     assert list(model.history.epoch) == list(range(1, epochs + 2))
 
 
+def test_a_panel_and_its_model_live_until_their_cell_runs_again(device, monkeypatch):
+    def run_cell(cell, run):
+        request = {"metadata": {"cellId": cell}, "header": {"msg_id": run}}
+        monkeypatch.setattr(base, "get_ipython", lambda: SimpleNamespace(parent_header=request))
+        panel = wb.ui.TrainingPanel(wb.Autoencoder(device=device).fit(TRAIN, epochs=1), TRAIN)
+        panel._ipython_display_()
+        gc.collect()
+        return weakref.ref(panel.model), panel.picture
+
+    monkeypatch.setattr(base, "_on_screen", {})
+    first, picture = run_cell("a", 1)
+    others = [run_cell("a", 1)[0], run_cell("b", 2)[0]]
+    assert first() and picture.comm
+    run_cell("a", 3)
+    assert not (first() or picture.comm or others[0]()) and others[1]()
+
+
 def test_an_error_is_shown_as_text_and_raised_by_wait(model, monkeypatch):
     def fail(*args, **kwargs):
         raise ValueError("<b>bad</b>")
@@ -145,5 +166,7 @@ def test_distance_panel_on_one_set(device):
     values = [[0, 0], [0, 1], [5, 5], [5, 7]]
     assert wb.ui.DistancePanel(wb.SeriesSet(values, labels=[1, 1, 1, 2]), device=device).errors == 2
     assert "No labels" in wb.ui.DistancePanel(wb.SeriesSet(values), device=device).status.value
+    ragged = wb.SeriesSet(values, [1, 2, 2, 2], [1, 1, 2, 2])
+    assert wb.ui.DistancePanel(ragged, device=device).errors == 0
     with pytest.raises(TypeError, match="read_series"):
         wb.ui.DistancePanel(np.array(values), device=device)

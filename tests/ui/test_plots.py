@@ -35,6 +35,13 @@ def test_heatmap_samples_a_huge_matrix_and_says_so():
     assert "500 of 200,000" in plot.axes[0].get_xlabel()
 
 
+def test_heatmap_reads_a_matrix_on_the_gpu(gpu):
+    torch = pytest.importorskip("torch")
+    distances, labels = gaps(np.arange(700) ** 2), np.arange(700) % 3
+    plot = wb.ui.heatmap(torch.as_tensor(distances, device=gpu.name), labels)
+    assert np.array_equal(pixels(plot), pixels(wb.ui.heatmap(distances, labels)))
+
+
 @pytest.mark.parametrize(
     ("shape", "labels", "cause"),
     [((3,), None, "matrix"), ((2, 3), [1, 2], "against itself"), ((2, 2), [1, 2, 3], "3 labels")],
@@ -50,15 +57,16 @@ def test_nearest_draws_ragged_neighbours_but_not_the_series_itself(device):
     plot = wb.ui.nearest(series, 0, k=2, metric="dtw", device=device)
     plot.png()
     assert [list(line.get_ydata()) for line in plot.axes[0].lines] == [[0, 1], [0, 1, 1], [0, 1, 2]]
+    from_end = wb.ui.nearest(series, -4, k=1, metric="dtw", device=device)
+    assert list(from_end.axes[0].lines[1].get_ydata()) == [0, 1, 1]
 
 
-def test_curves_show_each_run_and_the_baseline():
+def test_curves_show_the_run_and_the_baseline():
     run = pd.DataFrame({"epoch": [1, 2], "loss": [9, 7], "ndcg@100": [0.1, 0.3], "seconds": 1})
-    plot = wb.ui.curves({BAD_MATH: run, "short": run[:1]}, baseline=0.5)
+    plot = wb.ui.curves(run, baseline=0.5)
     plot.png()
     loss, metric = ([list(line.get_ydata()) for line in axes.lines] for axes in plot.axes)
-    assert loss == [[9, 7], [9]]
-    assert (metric[0], *metric[-2:]) == ([0.5, 0.5], [0.1, 0.3], [0.1])
+    assert (loss, metric[0], metric[-1]) == ([[9, 7]], [0.5, 0.5], [0.1, 0.3])
     assert plot.axes[1].get_ylim()[1] > 0.5
     with pytest.raises(ValueError, match="validation"):
         wb.ui.curves(run[["epoch", "loss"]], baseline=0.5)

@@ -58,11 +58,11 @@ def _gpu_recording(device: str | None) -> cupti.Recording | None:
 def _fill(
     result: Profile, timings: list[tuple[str, str, int]], recording: cupti.Recording | None
 ) -> None:
-    events = [pd.DataFrame(timings, columns=EVENT_COLUMNS)]
+    events = pd.DataFrame(timings, columns=EVENT_COLUMNS)
     if recording:
-        events.append(recording.events)
+        events = pd.concat([events, recording.events]) if timings else recording.events
         result.notes += recording.notes
-    result.rows = summarize(*events)
+    result.rows = summarize(events)
     if timings:
         result.notes.append("CPU kernels show CPU time, in the workbench's own code only.")
     elif result.kernels.empty:

@@ -27,27 +27,23 @@ def format_time(seconds: float) -> str:
     return f"{ns / 1e9:#.6g}s" if ns < 10**12 else f"{ns / 1e9:.1e}s"
 
 
-def summarize(*sources: pd.DataFrame) -> pd.DataFrame:
-    """From tables with a row per event to one with a row per name, the dearest first."""
-    rows = pd.concat([_totals(events) for events in sources], ignore_index=True)
+def summarize(events: pd.DataFrame) -> pd.DataFrame:
+    """From a row per event to a row per name, the dearest first."""
+    durations = events.astype({"ns": "int64"}).groupby(["section", "name"], observed=True).ns
+    rows = durations.agg(total_s="sum", avg_s="mean", min_s="min", max_s="max") / 1e9
+    rows = rows.assign(calls=durations.size()).reset_index().astype({"section": str, "name": str})
     rows["share"] = (rows.total_s / rows.groupby("section").total_s.transform("sum")).fillna(0.0)
     rows["place"] = rows.section.map(list(SECTIONS).index)
     rows = rows.sort_values(["place", "total_s"], ascending=[True, False], ignore_index=True)
     return rows[COLUMNS]
 
 
-def _totals(events: pd.DataFrame) -> pd.DataFrame:
-    durations = events.astype({"ns": "int64"}).groupby(["section", "name"], observed=True).ns
-    rows = durations.agg(total_s="sum", avg_s="mean", min_s="min", max_s="max") / 1e9
-    return rows.assign(calls=durations.size()).reset_index().astype({"section": str, "name": str})
-
-
 class Profile:
     """What `wb.profile()` recorded. `notes` holds what a reader of the table should know."""
 
-    def __init__(self, rows: pd.DataFrame | None = None, notes: list[str] | None = None) -> None:
+    def __init__(self, rows: pd.DataFrame | None = None) -> None:
         self.rows = rows
-        self.notes = notes or []
+        self.notes: list[str] = []
 
     def to_frame(self) -> pd.DataFrame:
         """Every row, in seconds. `share` is of its section's total: gpu, cpu or api."""

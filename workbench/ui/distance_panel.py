@@ -10,7 +10,7 @@ from workbench.distances import cdist, knn
 from workbench.io import SeriesSet, datasets
 from workbench.runtime import select_device
 from workbench.ui.distance_plots import evenly_spaced, heatmap, take
-from workbench.ui.panel import Panel, control, rows_of
+from workbench.ui.panel import Panel, control, rows_of, weakly
 
 METRICS = ("l1", "euclidean", "chebyshev", "cosine", "correlation", "dtw")
 
@@ -33,13 +33,15 @@ class DistancePanel(Panel):
             "data": control(widgets.Dropdown, "Data set", options=list(self._sets)),
             "metric": control(widgets.Dropdown, "Metric", options=METRICS),
             "normalize": control(widgets.Checkbox, "Z-normalise"),
-            "band": control(widgets.IntSlider, "DTW band", value=10, continuous_update=False),
+            "band": control(widgets.IntSlider, "DTW band %", value=10, continuous_update=False),
         }
-        self.controls["band"].description += " %"
         super().__init__(rows_of(*self.controls.values()))
+        parts = filter(None, self._load(self.controls["data"].value))
+        if len({length for part in parts for length in part.lengths}) > 1:
+            self.controls["metric"].value = "dtw"  # no other compares unequal lengths
         self._run()  # in the foreground, so that a bad argument raises here
         for widget in self.controls.values():
-            widget.observe(lambda _: self._request_run(), "value")
+            widget.observe(weakly(self._request_run), "value")
 
     def _run(self) -> None:
         name, metric, normalize, band = (widget.value for widget in self.controls.values())

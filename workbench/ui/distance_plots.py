@@ -11,6 +11,7 @@ from scipy.spatial.distance import squareform
 
 from workbench.distances import knn
 from workbench.io import SeriesSet
+from workbench.runtime.interop import device_view
 from workbench.ui.figures import COLORS, Plot, plain
 
 MOST_ROWS = 500  # a heatmap has no more pixels than this
@@ -23,7 +24,9 @@ def heatmap(distances: Any, labels: Any = None, *, cluster: bool = False, title:
 
     Of a large matrix only evenly spaced rows and columns are read. NaN and infinity are grey.
     """
-    matrix = np.asarray(distances)
+    matrix: Any = device_view(distances)
+    if matrix is None:
+        matrix = np.asarray(distances)
     if matrix.ndim != 2 or not matrix.size:
         raise ValueError(f"heatmap needs a matrix with rows and columns, not shape {matrix.shape}")
     if (cluster or labels is not None) and len(set(matrix.shape)) > 1:
@@ -34,14 +37,15 @@ def heatmap(distances: Any, labels: Any = None, *, cluster: bool = False, title:
             raise ValueError(f"there are {np.size(labels)} labels for {len(matrix)} series")
         codes, classes = pd.factorize(np.asarray(labels), sort=True, use_na_sentinel=False)
         rows = columns = np.argsort(codes, kind="stable")[rows]
+    shown = np.array([np.asarray(matrix[row])[columns] for row in rows.tolist()])
     if cluster:
-        rows = columns = rows[_cluster_order(matrix[np.ix_(rows, rows)])]
+        order = _cluster_order(shown)
         if labels is not None:
-            rows = columns = rows[np.argsort(codes[rows], kind="stable")]
+            order = order[np.argsort(codes[rows[order]], kind="stable")]
+        shown = shown[np.ix_(order, order)]
 
     plot = Plot((5.6, 4.6), layout="constrained")
     axes = plot.subplots()
-    shown = matrix[np.ix_(rows, columns)]
     height, width = matrix.shape
     image = axes.imshow(
         shown, "viridis", aspect="auto", interpolation="nearest", extent=(0, width, height, 0)
@@ -84,6 +88,9 @@ def nearest(series: Any, row: int, among: Any = None, k: int = 3, **options: Any
 
     The options (metric, radius, normalize, ...) are those of `wb.knn`. Four channels at most show.
     """
+    if not -len(series) <= row < len(series):
+        raise ValueError(f"there is no row {row} among {len(series)} series")
+    row %= len(series)
     query = take(series, [row])[0]
     own_set = among is None
     among = series if own_set else among
@@ -109,7 +116,7 @@ def take(series: Any, rows: Any) -> list[np.ndarray]:
     if isinstance(series, SeriesSet):
         return [np.atleast_2d(series.values[row])[:, : series.lengths[row]] for row in rows]
     by_position = getattr(series, "iloc", series)
-    return [np.atleast_2d(by_position[row]) for row in rows]
+    return [np.atleast_2d(by_position[int(row)]) for row in rows]
 
 
 def _describe(series: Any, row: int) -> str:

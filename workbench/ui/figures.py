@@ -5,9 +5,7 @@ from collections.abc import Callable
 from io import BytesIO
 from typing import Any
 
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from PIL import Image
 
 # From Okabe and Ito's palette, which every kind of colour vision tells apart.
 COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"]
@@ -18,10 +16,7 @@ class Plot(Figure):
     """A figure that displays itself, on an opaque ground so that it reads in any theme."""
 
     def png(self) -> bytes:
-        canvas = FigureCanvasAgg(self)
-        canvas.draw()
-        picture = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
-        picture.convert("RGB").save(file := BytesIO(), "png", compress_level=3)
+        self.savefig(file := BytesIO(), format="png", pil_kwargs={"compress_level": 3})
         return file.getvalue()
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:

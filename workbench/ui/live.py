@@ -13,7 +13,8 @@ from workbench.ui.training_plots import Curves, first_metric
 class LiveLoss:
     """A context manager to call with each epoch's row. Outside IPython it draws nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, baseline: float | None = None) -> None:
+        self._baseline = baseline
         self._rows: list[dict[str, float]] = []
         self._chart: Curves | None = None
         self._output = DisplayHandle()
@@ -33,8 +34,5 @@ class LiveLoss:
         if not self._rows or get_ipython() is None:
             return
         send = self._output.update if self._chart else self._output.display
-        if not self._chart:
-            self._chart = Curves(first_metric(self._rows[0]))
-            self._chart.add_run()
-        self._chart.show(pd.DataFrame(self._rows))
-        send(self._chart.plot)
+        self._chart = self._chart or Curves(first_metric(self._rows[0]), self._baseline)
+        send(self._chart.show(pd.DataFrame(self._rows)))

@@ -3,14 +3,21 @@
 Widget callbacks only set flags. Which thread runs them depends on Jupyter's version.
 """
 
+import re
 import sys
 import threading
+import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from html import escape
 from typing import Any, Self
 
 import ipywidgets as widgets
+from IPython import get_ipython
 from IPython.display import DisplayHandle
+
+# By notebook cell: its latest run, and the panels shown by that run. They need no other owner.
+_on_screen: dict[str, tuple[str, list["Panel"]]] = {}
 
 
 class Panel(ABC):
@@ -25,6 +32,7 @@ class Panel(ABC):
         self._idle.set()
         self._error: Exception | None = None
         self._output: DisplayHandle | None = None
+        weakref.finalize(self, _close, self.widget).atexit = False
 
     @property
     def running(self) -> bool:
@@ -108,13 +116,30 @@ class Panel(ABC):
     def _ipython_display_(self) -> None:
         self._output = DisplayHandle()
         self._output.display(self._bundle(), raw=True)
+        if request := getattr(get_ipython(), "parent_header", None):
+            cell = request["metadata"].get("cellId") or request["content"].get("code")
+            run = request["header"]["msg_id"]
+            earlier_run, panels = _on_screen.get(cell, (run, []))
+            _on_screen[cell] = run, [*panels, self] if run == earlier_run else [self]
+
+
+def weakly(method: Callable[..., None], *arguments: Any) -> Callable[[Any], None]:
+    """A widget's callback. ipywidgets keeps every open widget, which must not keep the panel."""
+    reference = weakref.WeakMethod(method)
+    return lambda _: alive(*arguments) if (alive := reference()) else None
+
+
+def _close(widget: widgets.Widget) -> None:
+    for child in getattr(widget, "children", ()):
+        _close(child)
+    widget.close()
 
 
 def control(kind: type[widgets.Widget], label: str, **traits: Any) -> Any:
     """A labelled input, of the one size that lines up in `rows_of`."""
     look = {"style": {"description_width": "100px"}, "layout": {"width": "365px"}}
     widget = kind(description=label, **look, **traits)
-    return widget.add_class("wb-" + label.lower().replace(" ", "-"))
+    return widget.add_class("wb-" + "-".join(re.findall(r"\w+", label.lower())))
 
 
 def rows_of(*controls: widgets.Widget) -> widgets.Widget:

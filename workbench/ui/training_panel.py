@@ -11,11 +11,10 @@ import ipywidgets as widgets
 from workbench.autoencoder import Autoencoder, Popularity, evaluate
 from workbench.training.optimizers import OPTIMIZERS
 from workbench.ui.figures import throttled
-from workbench.ui.panel import Panel, control, rows_of
+from workbench.ui.panel import Panel, control, rows_of, weakly
 from workbench.ui.training_plots import Curves
 
 METRIC = "ndcg@100"
-EARLIER_RUNS = 5
 
 # One panel trains at a time, so that rerunning a cell cannot leave an unseen loop behind.
 _panels: WeakSet["TrainingPanel"] = WeakSet()
@@ -48,20 +47,19 @@ class TrainingPanel(Panel):
         self.controls = self._make_controls(epochs)
         for name, widget in self.controls.items():
             if name != "epochs":
-                widget.observe(lambda _, name=name: self._on_change(name), "value")
+                widget.observe(weakly(self._on_change, name), "value")
         start = widgets.Button(description="Start", icon="play", button_style="primary")
         stop = widgets.Button(description="Stop", icon="stop")
-        start.on_click(lambda _: self.start())
-        stop.on_click(lambda _: self.stop())
+        start.on_click(weakly(self.start))
+        stop.on_click(weakly(self.stop))
         super().__init__(rows_of(*self.controls.values()), widgets.HBox([start, stop]))
 
-        self._chart = Curves(None if validation is None else METRIC)
-        self._chart.add_run()
-        if validation is not None:
-            is_pair = isinstance(validation, tuple | list)
-            given, scored = validation if is_pair else (train, validation)
-            baseline = evaluate(Popularity(train), given, scored, METRIC)
-            self._chart.add_baseline(baseline["mean"].item())
+        if validation is None:
+            self._chart = Curves(None)
+        else:
+            pair = validation if isinstance(validation, tuple | list) else (train, validation)
+            popularity = evaluate(Popularity(train), pair[0], pair[1], METRIC)
+            self._chart = Curves(METRIC, popularity["mean"].item())
         self._notice = ""
         self._show("Ready")
         _panels.add(self)
@@ -143,13 +141,11 @@ class TrainingPanel(Panel):
             changed, self._changed = ", ".join(self._changed.values()), {}
         if had_trained:
             self._notice = f"{changed} changed: restarted from new weights."
-            self._chart.fade_runs(EARLIER_RUNS)
-            self._chart.add_run()
+            self._chart.new_run()
 
     def _show(self, state: str) -> None:
         history = self.model.history
-        self._chart.show(history)
-        self.picture.value = self._chart.plot.png()
+        self.picture.value = self._chart.show(history).png()
         text = f"{state} on {self.model.device.name}"
         if len(history):
             last = history.iloc[-1]

@@ -1,21 +1,23 @@
 """Pictures of training: learning curves, and a sweep's results."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from workbench.ui.figures import COLORS, GREY, Plot, plain
 
+EARLIER_RUNS = 5
+
 
 class Curves:
     """The loss and a held-out metric by epoch. The figure is kept, since redrawing is cheap."""
 
-    def __init__(self, metric: str | None) -> None:
+    def __init__(self, metric: str | None, baseline: float | None = None) -> None:
         self.plot = Plot((7.6 if metric else 5.0, 2.9))
         columns = ["loss", metric] if metric else ["loss"]
         # Fixed margins: working them out would take longer than the rest of a frame.
@@ -30,34 +32,28 @@ class Curves:
             axes.spines[["top", "right"]].set_visible(False)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
             axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        if baseline is not None:
+            self._draw_baseline(panes[-1], baseline)
+        self.new_run()
 
-    def add_baseline(self, value: float) -> None:
-        axes = list(self._panes.values())[-1]
+    @staticmethod
+    def _draw_baseline(axes: Axes, value: float) -> None:
         axes.axhline(value, color="black", linestyle="--", linewidth=1)
         # Unseen, but it widens the axis, so that a tie is not magnified into a win.
         axes.plot([0, 0], [0.8 * value, 1.2 * value], linestyle="")
-        axes.annotate(
-            "popularity",
-            (1, value),
-            (0, -14),
-            xycoords=axes.get_yaxis_transform(),
-            textcoords="offset points",
-            ha="right",
-        )
+        place = axes.get_yaxis_transform()
+        axes.annotate("popularity", (1, value), (0, -18), place, "offset points", ha="right")
 
-    def add_run(self, label: str = "", color: str = COLORS[0]) -> None:
-        style: dict[str, Any] = {"color": color, "label": plain(label), "marker": "o"}
-        self._runs.append([axes.plot([], [], **style)[0] for axes in self._panes.values()])
-
-    def fade_runs(self, keep: int) -> None:
-        """Turns the runs so far to grey, and drops all but the last `keep`."""
-        while len(self._runs) > keep:
+    def new_run(self) -> None:
+        """Turns the latest few runs to grey, and drops those before them."""
+        if len(self._runs) > EARLIER_RUNS:
             for line in self._runs.pop(0):
                 line.remove()
         for line in chain(*self._runs):
             line.set(color=GREY, alpha=0.6, linewidth=1, marker="")
+        self._runs.append([axes.plot([], "o-", color=COLORS[0])[0] for axes in self.plot.axes])
 
-    def show(self, history: pd.DataFrame) -> None:
+    def show(self, history: pd.DataFrame) -> Plot:
         """Sets the latest run's data."""
         for (column, axes), line in zip(self._panes.items(), self._runs[-1]):
             points = history.reindex(columns=["epoch", column]).dropna().to_numpy(float)
@@ -65,33 +61,20 @@ class Curves:
             axes.relim()
             axes.update_datalim([(0, 0), (1, 0)], updatey=False)
             axes.autoscale_view()
+        return self.plot
 
 
-def first_metric(columns: pd.Index | Mapping[str, float]) -> str | None:
+def first_metric(columns: Iterable[str]) -> str | None:
     bookkeeping = ("epoch", "loss", "regularization", "seconds")
     return next((column for column in columns if column not in bookkeeping), None)
 
 
-def curves(
-    history: pd.DataFrame | Mapping[str, pd.DataFrame],
-    metric: str | None = None,
-    baseline: float | None = None,
-) -> Plot:
-    """A model's `history`, or several by name. `baseline` is popularity's value of the metric."""
-    runs = {"": history} if isinstance(history, pd.DataFrame) else history
-    columns = pd.concat(runs.values()).columns
-    metric = metric or first_metric(columns)
-    if (metric or baseline is not None) and metric not in columns:
+def curves(history: pd.DataFrame, metric: str | None = None, baseline: float | None = None) -> Plot:
+    """A model's `history`. `baseline` is popularity's value of the metric."""
+    metric = metric or first_metric(history)
+    if (metric or baseline is not None) and metric not in history:
         raise ValueError(f"the history has no {metric or 'metric'}: fit with validation data")
-    chart = Curves(metric)
-    if baseline is not None:
-        chart.add_baseline(baseline)
-    for number, (name, run) in enumerate(runs.items()):
-        chart.add_run(name, COLORS[number % len(COLORS)])
-        chart.show(run)
-    if len(runs) > 1:
-        chart.plot.axes[0].legend(frameon=False)
-    return chart.plot
+    return Curves(metric, baseline).show(history)
 
 
 def sweep_heatmap(
