@@ -189,6 +189,10 @@ def test_parquet(tmp_path):
     check(read(pd.DataFrame({"v": [[1.5, 2, 3], [4.5, 5]], "label": [3, 4]})), short, [3, 4])
     long = pd.DataFrame({"id": [*"xyxyx"], "time": [10, 2, 9, 1, 2], "value": [3, 5, 2, 4.5, 1.5]})
     check(read(long), short, ids=["x", "y"])
+    with pytest.raises(ValueError, match="a series is missing"):
+        read(pd.DataFrame({"v": [None, [4.5, 5]]}))
+    with pytest.raises(ValueError, match="'id' is empty in data row 2"):
+        read(pd.DataFrame(VALUES, pd.Index(["a", None, "c"], "string", name="id"), [*"abc"]))
 
 
 def test_numpy(tmp_path):

@@ -40,7 +40,7 @@ class Column:
     @cached_property
     def kind(self) -> str:
         """lists, dates, words, whole or numbers. A word among numbers is a bad cell."""
-        if is_list_like(self.cells[0]):
+        if is_list_like(next((cell for cell in self.cells if cell is not None), None)):
             return "lists"
         if re.match(r"\d+[-/.]\d+[-/.]\d+|\d+:\d\d", str(self.cells[0])):
             return "dates"
@@ -59,7 +59,7 @@ class Column:
     def tags(self, labels: bool = False) -> np.ndarray:
         """As ids or labels: text stays text unless it is plainly numbers."""
         codes, distinct = pd.factorize(self.cells.astype(object))
-        if len(absent := np.flatnonzero((codes < 0) | (self.cells == ""))):
+        if len(absent := np.flatnonzero(np.append(distinct == "", True)[codes])):  # -1: a null
             raise ValueError(f"{self} is empty in data row {absent[0] + 1}")
         return text.to_ids(distinct, str(self), labels)[codes] if self.decimal else self.cells
 

@@ -86,7 +86,7 @@ def simplify(name: Any) -> str:
 
 def locate(choice: str | int, names: Sequence[Any]) -> int:
     """The position of the column that the user chose by name or by position."""
-    if isinstance(choice, int) and -len(names) <= choice < len(names):
+    if type(choice) is int and -len(names) <= choice < len(names):
         return choice % len(names)
     for spelling in (str, simplify):
         if spelling(choice) in (spelt := [spelling(name) for name in names]):
