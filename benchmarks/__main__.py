@@ -10,6 +10,7 @@ from benchmarks import timing
 from workbench.runtime import Cpu, Gpu, select_device
 
 SUITES = ["gpu_distances", "gpu_autoencoder", "cpu_distances", "cpu_autoencoder"]
+HEADER = "| work | ours | peer | speed-up | note |\n|---|---|---|---|---|"
 
 
 def duration(seconds: float | None) -> str:
@@ -41,9 +42,7 @@ def main() -> None:
     runnable = [suite for suite in SUITES if isinstance(device, Gpu) or suite.startswith("cpu")]
     for suite in arguments.suites or runnable:
         model = device.model if suite.startswith("gpu") else Cpu().model
-        print(
-            f"\n{suite} on {model}\n\n| work | ours | peer | speed-up | note |\n|---|---|---|---|---|"
-        )
+        print(f"\n{suite} on {model}\n\n{HEADER}")
         for row in import_module(f"benchmarks.{suite}").run():
             print(line(row), flush=True)
 

@@ -86,7 +86,8 @@ def peer_step(settings: dict[str, Any], batch: csr_array) -> Callable[[], Any]:
     return lambda: (graph.replay(), step)  # holding `step` keeps its tensors alive
 
 
-def step_row(name: str, matrix: csr_array) -> Row:
+def step_row(name: str, data: wb.Interactions) -> Row:
+    matrix = data.matrix
     model = wb.Autoencoder.dsstne(device="cuda", **VARIANTS[name])
     settings = model.get_settings()
     size = settings["batch_size"]
@@ -95,9 +96,9 @@ def step_row(name: str, matrix: csr_array) -> Row:
         for device in ("cuda", "cpu")
     )
     check(ours.history["loss"], reference.history["loss"], rtol=1e-3)
-    epochs = 5
+    epochs = 10
     steps = epochs * -(-matrix.shape[0] // size)
-    seconds = wall_time(lambda: model.fit(matrix, epochs=epochs), repeats=3) / steps
+    seconds = wall_time(lambda: model.fit(data, epochs=epochs), repeats=3) / steps
     theirs = (
         gpu_time(peer_step(settings, typical_batch(matrix, size))) if timing.run_gpu_peers else None
     )
@@ -146,4 +147,4 @@ def run() -> Iterator[Row]:
     )
     yield Row("top 10 for every user", ours, "PyTorch, bfloat16", theirs)
     for name in VARIANTS:
-        yield step_row(name, matrix)
+        yield step_row(name, data)

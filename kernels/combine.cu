@@ -1,6 +1,6 @@
 // Finishes the distances of long series: joins the sums of their segments (segments x n x m, from
-// pairwise.cu) in float64, and stores them in `out` and, transposed, in `mirror`. Either may be null.
-// A thread for each pair.
+// pairwise.cu) in float64, and stores them in `out` and, transposed, in `mirror`. Either may be
+// null. A thread for each pair.
 #include "metrics.cuh"
 
 extern "C" __global__ void combine(const real* x, const real* y, int n, int m, int length, double p,
@@ -10,7 +10,7 @@ extern "C" __global__ void combine(const real* x, const real* y, int n, int m, i
   const int row = pair / m, column = pair % m;
   double total = 0;
   if (pair < pairs) {
-    _Pragma("unroll 16") for (int segment = 0; segment < segments; ++segment)
+    UNROLL_BY(16) for (int segment = 0; segment < segments; ++segment)
       total = join(total, double(sums[segment * pairs + pair]));
   }
   const real distance = Job{x, y, n, m, length, real(p)}.settle(total, row, column);

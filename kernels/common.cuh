@@ -8,7 +8,9 @@ using uint64 = unsigned long long;
 constexpr unsigned ALL_LANES = 0xffffffff;
 
 #define UNROLL _Pragma("unroll")
-#define DO_NOT_UNROLL _Pragma("unroll 1")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(turns) PRAGMA(unroll turns)
+#define DO_NOT_UNROLL UNROLL_BY(1)
 
 // N values that move as one load or store.
 template <typename T, int N>
@@ -16,9 +18,25 @@ struct alignas(sizeof(T) * N) Pack {
   T at[N];
 };
 
+using Four = Pack<float, 4>;
+
 __device__ inline int lane_id() { return threadIdx.x % 32; }
 
-__host__ __device__ constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+// How many of the given lanes come before this one.
+__device__ inline int rank_among(unsigned lanes) { return __popc(lanes & ((1u << lane_id()) - 1)); }
+
+__host__ __device__ constexpr int ceil_div(int count, int size) {
+  return (count + size - 1) / size;
+}
+
+// A store that will not be read soon, and so should be the first to leave the cache.
+template <typename T>
+__device__ inline void store_streaming(T* to, const T& value) {
+  if constexpr (sizeof(T) == 16)
+    __stcs(reinterpret_cast<float4*>(to), reinterpret_cast<const float4&>(value));
+  else
+    *to = value;
+}
 
 __device__ inline float infinity() { return __uint_as_float(0x7f800000); }
 __device__ inline float not_a_number() { return __uint_as_float(0x7fffffff); }
@@ -31,12 +49,16 @@ __device__ inline double from_bits(uint64 bits) { return __longlong_as_double(bi
 
 struct Add {
   template <typename T>
-  __device__ T operator()(T a, T b) const { return a + b; }
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 struct Larger {
   template <typename T>
-  __device__ T operator()(T a, T b) const { return max(a, b); }
+  __device__ T operator()(T a, T b) const {
+    return max(a, b);
+  }
 };
 
 // Combines the values of each SPAN neighbouring lanes; all of them get the result.

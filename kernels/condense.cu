@@ -7,6 +7,7 @@ extern "C" __global__ void condense(const REAL* block, int columns, REAL* conden
   const int64 row = top + blockIdx.x;
   const REAL* from = block + int64(blockIdx.x) * columns;
   REAL* to = condensed + row * (2LL * n - row - 3) / 2 + left - 1;
-  for (int column = max(0, int(row) + 1 - left) + threadIdx.x; column < columns; column += blockDim.x)
+  for (int column = max(0, int(row) + 1 - left) + threadIdx.x; column < columns;
+       column += blockDim.x)
     to[column] = from[column];
 }

@@ -60,8 +60,12 @@ __device__ inline Cell sweep(const Table& table, bool wanted, Cell scale) {
     const int top = BANDED ? max(0, start - table.above) : 0;
     const int bottom = !live ? top : BANDED ? min(x.length, start + STRIP + table.below) : x.length;
     const int edge_rows = lane == 0 && live ? edge_bottom : 0;
-    const auto from_edge = [&](int i) { return i < edge_rows ? table.edge[i * table.edge_stride] : FAR; };
-    const auto sample_of_y = [&](int c, int w) { return y.at(c, min(max(first + w, 0), y.length - 1)); };
+    const auto from_edge = [&](int i) {
+      return i < edge_rows ? table.edge[i * table.edge_stride] : FAR;
+    };
+    const auto sample_of_y = [&](int c, int w) {
+      return y.at(c, min(max(first + w, 0), y.length - 1));
+    };
 
     // from_above[w] is the lesser of the cells above and diagonally above: all that a row leaves.
     Cell from_above[WIDTH], samples[CHANNELS ? CHANNELS : 1][WIDTH];
@@ -83,7 +87,8 @@ __device__ inline Cell sweep(const Table& table, bool wanted, Cell scale) {
       next_edge = from_edge(i + 1);
 
       const auto difference = [&](int c, int w) {
-        const Cell d = (c == 0 ? x_first : x.at(c, i)) - (CHANNELS ? samples[c][w] : sample_of_y(c, w));
+        const Cell d =
+            (c == 0 ? x_first : x.at(c, i)) - (CHANNELS ? samples[c][w] : sample_of_y(c, w));
         return SCALED ? d * scale : d;
       };
       Cell costs[WIDTH] = {};
@@ -96,7 +101,8 @@ __device__ inline Cell sweep(const Table& table, bool wanted, Cell scale) {
       const unsigned in_band = before(i + table.above + 1) & ~before(i - table.below);
       UNROLL for (int w = 0; w < WIDTH; ++w) {
         const Cell cheapest = min(from_above[w], left);
-        Cell cell = CHANNELS == 1 ? fma(difference(0, w), difference(0, w), cheapest) : costs[w] + cheapest;
+        Cell cell =
+            CHANNELS == 1 ? fma(difference(0, w), difference(0, w), cheapest) : costs[w] + cheapest;
         if (BANDED && !(in_band >> w & 1)) cell = FAR;
         from_above[w] = min(cell, left);
         left = cell;
@@ -113,18 +119,25 @@ __device__ inline Cell sweep(const Table& table, bool wanted, Cell scale) {
 // Float32 pairs with paths over `longest_single` steps belong to the launch with float64 cells.
 // When `mirror` is `out`, x is y, and pairs below the diagonal are left to their mirror images.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    dtw(const REAL* x, const int* x_lengths, int n, int x_width, const REAL* y, const int* y_lengths,
-        int m, int y_width, int channels, long long radius, long long per, int longest_single,
-        Cell* edges, REAL* out, long long out_stride, REAL* mirror, long long mirror_stride) {
+    dtw(const REAL* x, const int* x_lengths, int n, int x_width, const REAL* y,
+        const int* y_lengths, int m, int y_width, int channels, long long radius, long long per,
+        int longest_single, Cell* edges, REAL* out, long long out_stride, REAL* mirror,
+        long long mirror_stride) {
   const int64 slots = int64(gridDim.x) * THREADS / LANES, pairs = int64(n) * m;
   const int64 slot = (int64(blockIdx.x) * THREADS + threadIdx.x) / LANES;
   for (int64 pair = slot; __any_sync(ALL_LANES, pair < pairs); pair += slots) {
     const int row = min(pair, pairs - 1) / m, column = min(pair, pairs - 1) % m;
-    const Series a{x + int64(row) * channels * x_width, x_lengths ? x_lengths[row] : x_width, x_width, channels};
-    const Series b{y + int64(column) * channels * y_width, y_lengths ? y_lengths[column] : y_width, y_width, channels};
+    const Series a{x + int64(row) * channels * x_width, x_lengths ? x_lengths[row] : x_width,
+                   x_width, channels};
+    const Series b{y + int64(column) * channels * y_width, y_lengths ? y_lengths[column] : y_width,
+                   y_width, channels};
     const int reach = per ? (radius * max(a.length, b.length) + per - 1) / per : radius;
-    const Table table{a, b, reach + max(a.length - b.length, 0), reach + max(b.length - a.length, 0),
-                      edges + slot, int(slots)};
+    const Table table{a,
+                      b,
+                      reach + max(a.length - b.length, 0),
+                      reach + max(b.length - a.length, 0),
+                      edges + slot,
+                      int(slots)};
     const bool single = sizeof(REAL) == 4 && a.length + b.length <= longest_single;
     const bool wanted = pair < pairs && single == SINGLE && (mirror != out || column >= row);
 

@@ -24,29 +24,36 @@ __device__ __noinline__ double power(double base, double p) { return pow(base, p
 // Joins two sums of non-negative terms.
 template <typename T>
 __device__ inline T join(T a, T b) {
-  if constexpr (METRIC != CHEBYSHEV) return a + b;
-  else if constexpr (sizeof(T) == 4) return max_keeping_nan(a, b);
-  else return from_bits(max(bits_of(a), bits_of(b)));
+  if constexpr (METRIC != CHEBYSHEV)
+    return a + b;
+  else if constexpr (sizeof(T) == 4)
+    return max_keeping_nan(a, b);
+  else
+    return from_bits(max(bits_of(a), bits_of(b)));
 }
 
 __device__ inline real accumulate(real sum, real difference, real p) {
-  if constexpr (METRIC == CITYBLOCK || METRIC == CHEBYSHEV) return join(sum, fabs(difference));
-  else if constexpr (METRIC == MINKOWSKI) return sum + power(fabs(difference), p);
-  else return fma(difference, difference, sum);
+  if constexpr (METRIC == CITYBLOCK || METRIC == CHEBYSHEV)
+    return join(sum, fabs(difference));
+  else if constexpr (METRIC == MINKOWSKI)
+    return sum + power(fabs(difference), p);
+  else
+    return fma(difference, difference, sum);
 }
 
-// sqrtf without its branch for extreme values, which in_range() has already ruled out.
-__device__ inline float root(float sum) {
-  const float inverse = fast_rsqrt(max(sum, 0x1p-120f)), estimate = sum * inverse;
-  return fma(fma(-estimate, estimate, sum), 0.5f * inverse, estimate);
-}
+// Within a unit in the last place, and exact for squares of whole numbers.
+__device__ inline float root(float sum) { return fast_sqrt(sum); }
 __device__ inline double root(double sum) { return sqrt(sum); }
 
 __device__ inline real finish(real sum, real p) {
-  if constexpr (METRIC == EUCLIDEAN) return root(sum);
-  else if constexpr (METRIC == MINKOWSKI) return power(sum, 1 / p);
-  else if constexpr (METRIC == CHORD) return sum > 4 ? 2 : sum / 2;
-  else return sum;
+  if constexpr (METRIC == EUCLIDEAN)
+    return root(sum);
+  else if constexpr (METRIC == MINKOWSKI)
+    return power(sum, 1 / p);
+  else if constexpr (METRIC == CHORD)
+    return sum > 4 ? 2 : sum / 2;
+  else
+    return sum;
 }
 
 // No sum above this can finish at or below `distance`.
@@ -58,7 +65,9 @@ __device__ inline real sum_bound(real distance, real p) {
 }
 
 // False if a rooted sum may have overflowed or underflowed. NaN is simply NaN.
-__device__ inline bool in_range(real sum) { return !(ROOTED && (sum < LEAST_SUM || sum > MOST_SUM)); }
+__device__ inline bool in_range(real sum) {
+  return !(ROOTED && (sum < LEAST_SUM || sum > MOST_SUM));
+}
 
 // Whether two of these values could differ by so little that the difference's power vanishes.
 // If none does, a sum of zero means equal series. The warp reads them together.
@@ -66,7 +75,7 @@ __device__ inline bool holds_tiny_values(const real* values, int64 count, real p
   const real exponent = METRIC == MINKOWSKI ? p : 2;
   const real tiny = exp2(SINGLE ? 25 - 120 / exponent : 54 - 1000 / exponent);
   bool found = false;
-  _Pragma("unroll 4") for (int64 i = lane_id(); i < count; i += 32)
+  UNROLL_BY(4) for (int64 i = lane_id(); i < count; i += 32)
     found |= values[i] != 0 && fabs(values[i]) < tiny;
   return __any_sync(ALL_LANES, found);
 }
@@ -75,7 +84,7 @@ __device__ inline bool holds_tiny_values(const real* values, int64 count, real p
 // The warp works on one pair together.
 __device__ inline real rescaled_distance(const real* x, const real* y, int length, real p) {
   real largest = 0;
-  _Pragma("unroll 4") for (int t = lane_id(); t < length; t += 32)
+  UNROLL_BY(4) for (int t = lane_id(); t < length; t += 32)
     largest = max(largest, fabs(x[t] - y[t]));
   largest = warp_reduce(largest, Larger());
   if (largest == 0 || isinf(largest)) return largest;
@@ -101,9 +110,9 @@ struct Job {
       const bool again = doubted && !in_range(sum) && row < n && column < m && !itself;
       for (unsigned lanes = __ballot_sync(ALL_LANES, again); lanes; lanes &= lanes - 1) {
         const int leader = __ffs(lanes) - 1;
-        const real rescued =
-            rescaled_distance(x + int64(__shfl_sync(ALL_LANES, row, leader)) * length,
-                              y + int64(__shfl_sync(ALL_LANES, column, leader)) * length, length, p);
+        const real rescued = rescaled_distance(
+            x + int64(__shfl_sync(ALL_LANES, row, leader)) * length,
+            y + int64(__shfl_sync(ALL_LANES, column, leader)) * length, length, p);
         if (lane_id() == leader) distance = rescued;
       }
     }

@@ -28,9 +28,9 @@ struct Parameters {
   }
 
   __device__ void store(float* at, int64 count) const {
-    *reinterpret_cast<Pack<float, N>*>(at) = weights;
+    store_streaming(reinterpret_cast<Pack<float, N>*>(at), weights);
     UNROLL for (int slot = 0; slot < SLOTS; ++slot)
-      *reinterpret_cast<Pack<float, N>*>(at + (slot + 1) * count) = state[slot];
+      store_streaming(reinterpret_cast<Pack<float, N>*>(at + (slot + 1) * count), state[slot]);
   }
 };
 
@@ -48,11 +48,11 @@ struct Update {
   }
 
   template <int N>
-  __device__ void apply(Parameters<N>& parameters, const float* gradients, bool decays) {
+  __device__ void apply(Parameters<N>& parameters, Pack<float, N> gradients, bool decays) {
     UNROLL for (int i = 0; i < N; ++i) {
       float& w = parameters.weights.at[i];
       float& v = parameters.state[0].at[i];
-      float g = gradients[i];
+      float g = gradients.at[i];
       if (decays) {
         squares += w * w;
         magnitudes += fabsf(w);
@@ -68,7 +68,8 @@ struct Update {
         float& u = parameters.state[SLOTS - 1].at[i];
         v = o.mu * v + o.mu_rest * g;
         u = o.nu * u + o.nu_rest * g * g;
-        w -= o.rate * first_correction * v * fast_reciprocal(fast_sqrt(u * second_correction) + 1e-8f);
+        w -= o.rate * first_correction * v *
+             fast_reciprocal(fast_sqrt(u * second_correction) + 1e-8f);
       } else {
         v = RULE == ADAGRAD ? v + g * g : o.mu * v + o.mu_rest * g * g;
         w -= o.rate * g * fast_rsqrt(max(v, 1e-9f));

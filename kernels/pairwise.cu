@@ -5,6 +5,10 @@
 // shared memory in slabs of SLAB_BYTES each, copied STAGES - 1 slabs ahead, from one tile into the
 // next. Rows past an edge and samples past the end arrive as zeros, which add nothing.
 //
+// x lies in shared memory with each two neighbouring samples exchanged. Registers are in two banks,
+// odd and even, and a subtraction whose operands share a bank takes an extra cycle; this way none
+// does. Exchanging on the way in takes four times as many copies, so large jobs have x PRESWAPPED.
+//
 // Whatever the tiling, a pair is summed in one order: runs of 128 samples, the runs of a segment of
 // 4096, and then the segments in float64 (combine.cu). That bounds the float32 error under 1e-5.
 //
@@ -29,7 +33,9 @@ constexpr int ROW_GROUP = ROWS < PACK ? ROWS : PACK;
 using Sums = real[ROWS][COLUMNS];
 using Samples = Pack<real, PACK>;
 
-#define FOR_EACH_SUM UNROLL for (int i = 0; i < ROWS; ++i) UNROLL for (int j = 0; j < COLUMNS; ++j)
+#define FOR_EACH_SUM                    \
+  UNROLL for (int i = 0; i < ROWS; ++i) \
+    UNROLL for (int j = 0; j < COLUMNS; ++j)
 
 // Where a thread's sums lie in the tile. Its columns come in groups, for 16-byte stores.
 __device__ inline int tile_row(int ty, int i) { return ty * ROWS + i; }
@@ -45,23 +51,31 @@ struct Tile {
   __device__ int column(int j) const { return left + tile_column(tx, j); }
 };
 
-// Starts copying a slab of COUNT series, of which `remaining` exist. Line `line` of the stage gets
-// series place(line), so that neighbouring threads will read neighbouring lines.
-template <int COUNT, typename Place>
+// Starts copying a slab of COUNT series, of which `remaining` exist, UNIT samples at a time. Line
+// `line` of the stage gets series place(line), so that neighbouring threads will read neighbouring
+// lines. SWAP exchanges each two neighbouring samples.
+template <int COUNT, int UNIT, bool SWAP, typename Place>
 __device__ inline void copy_slab(real* stage, const real* series, int remaining, int length,
                                  int start, Place place) {
-  constexpr int UNIT = ALIGNED ? PACK : 1, UNITS = SLAB / UNIT, LINES_AT_ONCE = THREADS / UNITS;
+  constexpr int ACROSS = SLAB / UNIT < 16 ? SLAB / UNIT : 16, LINES_AT_ONCE = THREADS / ACROSS;
   using Unit = Pack<real, UNIT>;
-  const unsigned offset = threadIdx.x % UNITS * UNIT, line = threadIdx.x / UNITS % LINES_AT_ONCE;
+  const unsigned offset = threadIdx.x % ACROSS * UNIT, line = threadIdx.x / ACROSS % LINES_AT_ONCE;
   if (COUNT < LINES_AT_ONCE && line >= COUNT) return;
-  stage += line * PITCH + offset;
+  stage += line * PITCH + (offset ^ SWAP);
   series += int64(place(line)) * length + (start + offset);
-  remaining = start + offset < length ? remaining - place(line) : 0;
   // place() only permutes bits, so it splits over a sum and the loop's share is a constant.
-  UNROLL for (int down = 0; down < COUNT; down += LINES_AT_ONCE)
-    copy_async(reinterpret_cast<Unit*>(stage + down * PITCH),
-               reinterpret_cast<const Unit*>(series + int64(place(down)) * length),
-               place(down) < remaining);
+  const auto copy_lines = [&](int valid_lines, int valid_samples) {
+    UNROLL for (int down = 0; down < COUNT; down += LINES_AT_ONCE)
+      UNROLL for (int t = 0; t < SLAB; t += ACROSS * UNIT)
+        copy_async(reinterpret_cast<Unit*>(stage + down * PITCH + t),
+                   reinterpret_cast<const Unit*>(series + int64(place(down)) * length + t),
+                   place(down) < valid_lines & t < valid_samples);
+  };
+  // Inside the edges, the checks compile away.
+  if (remaining >= COUNT && start + SLAB <= length)
+    copy_lines(COUNT, SLAB);
+  else
+    copy_lines(remaining - place(line), length - start - int(offset));
 }
 
 __device__ inline void accumulate_slab(Sums& sums, const real* stage, int samples, const Tile& tile,
@@ -69,16 +83,27 @@ __device__ inline void accumulate_slab(Sums& sums, const real* stage, int sample
   const real* xs = stage + tile.ty * PITCH;
   const real* ys = stage + (HEIGHT + tile.tx) * PITCH;
   constexpr int AT_ONCE = PACKS_AT_ONCE * PACK;
+  const auto x_at = [&](int i, int t) {
+    return *reinterpret_cast<const Samples*>(xs + i * THREADS_Y * PITCH + t);
+  };
+  const auto y_at = [&](int j, int t) {
+    return *reinterpret_cast<const Samples*>(ys + j * THREADS_X * PITCH + t);
+  };
+  // The first reads of each turn are made during the one before. The last ones land in the padding.
+  Samples next_a = x_at(0, 0), next_b[COLUMNS];
+  UNROLL for (int j = 0; j < AHEAD; ++j) next_b[j] = y_at(j, 0);
   DO_NOT_UNROLL do {
     UNROLL for (int t = 0; t < AT_ONCE; t += PACK) {
       Samples b[COLUMNS];
-      UNROLL for (int j = 0; j < COLUMNS; ++j)
-        b[j] = *reinterpret_cast<const Samples*>(ys + j * THREADS_X * PITCH + t);
+      UNROLL for (int j = 0; j < COLUMNS; ++j) b[j] = j < AHEAD ? next_b[j] : y_at(j, t);
       UNROLL for (int i = 0; i < ROWS; ++i) {
-        const Samples a = *reinterpret_cast<const Samples*>(xs + i * THREADS_Y * PITCH + t);
-        UNROLL for (int s = 0; s < PACK; ++s)
-          UNROLL for (int j = 0; j < COLUMNS; ++j)
-            sums[i][j] = accumulate(sums[i][j], a.at[s] - b[j].at[s], p);
+        const Samples a = AHEAD && i == 0 ? next_a : x_at(i, t);
+        if (AHEAD && i == ROWS - 1) next_a = x_at(0, t + PACK);
+        UNROLL for (int j = 0; j < COLUMNS; ++j) {
+          UNROLL for (int s = 0; s < PACK; ++s)
+            sums[i][j] = accumulate(sums[i][j], a.at[s ^ 1] - b[j].at[s], p);
+          if (i == ROWS - 1 && j < AHEAD) next_b[j] = y_at(j, t + PACK);
+        }
       }
     }
     xs += AT_ONCE, ys += AT_ONCE;
@@ -95,12 +120,14 @@ struct Matrix {
     real* const corner = values + row(0) * stride + column(0);
     const bool aligned = (uint64(values) | stride * sizeof(real)) % 16 == 0;
     if (aligned && row(A - 1) < rows && column(B - 1) < columns) {
-      UNROLL for (int a = 0; a < A; ++a) UNROLL for (int b = 0; b < B; b += GROUP) {
-        Pack<real, GROUP> group;
-        UNROLL for (int g = 0; g < GROUP; ++g) group.at[g] = value(a, b + g);
-        real* const line = corner + (row(a) - row(0)) * stride;
-        *reinterpret_cast<Pack<real, GROUP>*>(line + (column(b) - column(0))) = group;
-      }
+      UNROLL for (int a = 0; a < A; ++a)
+        UNROLL for (int b = 0; b < B; b += GROUP) {
+          Pack<real, GROUP> group;
+          UNROLL for (int g = 0; g < GROUP; ++g) group.at[g] = value(a, b + g);
+          real* const line = corner + (row(a) - row(0)) * stride;
+          store_streaming(reinterpret_cast<Pack<real, GROUP>*>(line + (column(b) - column(0))),
+                          group);
+        }
     } else {
       UNROLL for (int a = 0; a < A; ++a) {
         real* const line = corner + (row(a) - row(0)) * stride;
@@ -147,102 +174,43 @@ __device__ inline void store_tile(const Sums& sums, const Job& job, const Tile& 
         job.m, job.n, [&](int j, int i) { return sums[i][j]; }, column, row);
 }
 
-// Each row's nearest so far. A row belongs to one warp, so the lists need no block-wide barrier.
-struct Neighbours {
-  // A sum can enter a list if it is below `sum`, or equal to it in a column before `column`.
-  struct alignas(2 * sizeof(real)) Bar {
-    Bits sum;
-    unsigned column;
-  };
+// A tile's sums as a Source for RowLists. Row i must not match column skip + i.
+struct Candidates {
+  const Job& job;
+  const Tile& tile;
+  int64 skip;
 
-  Bar* bars;
-  Entry<real>* lists;
-  int k;
-
-  template <typename Action>
-  __device__ void for_own_rows(const Tile& tile, Action action) const {
-    static_assert(OUTPUT != NEIGHBOURS || THREADS_X <= 32);
-    DO_NOT_UNROLL for (int i = 0; i < ROWS; ++i) action(tile_row(tile.ty, i));
-    __syncwarp();
+  __device__ int row(int i) const { return tile_row(tile.ty, i); }
+  __device__ int column(int j) const { return tile.column(j); }
+  __device__ bool eligible(int row, int column) const {
+    return column < job.m & column != skip + tile.top + row;
   }
 
-  __device__ void clear(const Job& job, const Tile& tile) const {
-    for_own_rows(tile, [&](int row) {
-      if (tile.tx == 0) bars[row] = tile.top + row < job.n ? Bar{~Bits(0), ~0u} : Bar{0, 0};
-      for (int place = tile.tx; place < k; place += THREADS_X)
-        lists[row * k + place] = Entry<real>::unfilled();
-    });
+  __device__ Entry<real> entry(Bits sum, int row, int column, bool wanted) const {
+    return Entry<real>::of(job.settle(from_bits(sum), tile.top + row, column, wanted), column);
   }
 
-  // The whole warp puts one entry into the list of one of its rows.
-  __device__ void insert(int row, Entry<real> offered, real p) const {
-    Entry<real>* place = lists + row * k + min(lane_id(), k - 1);
-    const Entry<real> entry = insert_sorted(*place, offered);
-    if (lane_id() < k) *place = entry;
-    const real last = entry.value();
-    if (lane_id() == k - 1 && !isnan(last)) {
-      const bool exact = FINISHED_AS_SUMMED || (ROOTED && last == 0);
-      bars[row] = exact ? Bar{bits_of(last), entry.index} : Bar{bits_of(sum_bound(last, p)), ~0u};
-    }
-    __syncwarp();
-  }
-
-  // Row i must not match column skip + i.
-  __device__ void offer(const Sums& sums, const Job& job, const Tile& tile, int64 skip) const {
-    const Bar* const own_bars = bars + tile_row(tile.ty, 0);
-    alignas(16) real kept[ROWS][COLUMNS];  // registers cannot be indexed at run time
-    unsigned rows = 0, columns = 0;        // a bit for each that this thread has yet to look at
-    UNROLL for (int i = 0; i < ROWS; ++i) {
-      Bits least = bits_of(sums[i][0]);
-      UNROLL for (int j = 1; j < COLUMNS; ++j) least = min(least, bits_of(sums[i][j]));
-      if (least <= own_bars[i].sum) {
-        rows |= 1u << i;
-        UNROLL for (int j = 0; j < COLUMNS; ++j) kept[i][j] = sums[i][j];
-      }
-    }
-    for (int i = 0; __any_sync(ALL_LANES, rows | columns); columns &= columns - 1) {
-      if (rows && !columns) {
-        i = __ffs(rows) - 1;
-        rows &= rows - 1;
-        UNROLL for (int j = 0; j < COLUMNS; ++j) columns |= (bits_of(kept[i][j]) <= own_bars[i].sum) << j;
-      }
-      const unsigned j = columns ? __ffs(columns) - 1 : 0;
-      const int row = tile.row(i), column = tile.column(j);
-      const real sum = columns ? kept[i][j] : 0;
-      const Bar bar = own_bars[i];
-      const bool wanted = (columns != 0) & (column < job.m) & (column != skip + row) &
-                          (bits_of(sum) < bar.sum | (bits_of(sum) == bar.sum & column < bar.column));
-      const Entry<real> entry = Entry<real>::of(job.settle(sum, row, column, wanted), column);
-      __syncwarp();  // the bars have been read
-      for (unsigned lanes = __ballot_sync(ALL_LANES, wanted); lanes; lanes &= lanes - 1) {
-        const int leader = __ffs(lanes) - 1;
-        insert(__shfl_sync(ALL_LANES, row, leader) - tile.top, entry.from_lane(leader), job.p);
-      }
-    }
-  }
-
-  __device__ void store(const Job& job, const Tile& tile, real* distances, int64* indices,
-                        int64 stride, int64 first) const {
-    for_own_rows(tile, [&](int row) {
-      for (int place = tile.tx; place < k && tile.top + row < job.n; place += THREADS_X) {
-        Entry<real> entry = lists[row * k + place];
-        if (entry.index != ~0u) entry.index += first;
-        const int64 at = (tile.top + row) * stride + place;
-        entry.store(distances + at, indices + at);
-      }
-    });
+  // Where the sum is known from the distance, the index counts too, so that ties cost nothing.
+  __device__ Entry<real> bar(Entry<real> last) const {
+    const real distance = last.value();
+    const bool exact = FINISHED_AS_SUMMED || (ROOTED && distance == 0);
+    const Entry<real> bar{bits_of(exact ? distance : sum_bound(distance, job.p)),
+                          exact ? last.index : ~0u};
+    return isnan(distance) ? Entry<real>::unfilled() : bar;
   }
 };
 
 // `groups` blocks share a tile of x. Tiles of y are taken `hop` apart, modulo their number.
 // When `mirror` is `out`, x is y, and tiles below the diagonal are left to their mirror images.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    pairwise(const real* x, const real* y, int n, int m, int length, double p, int groups, int span,
-             int hop, real* out, long long out_stride, real* mirror, long long mirror_stride,
-             long long* indices, int k, long long first, long long skip) {
+    pairwise(const real* x, const real* swapped_x, const real* y, double p, int n, int m,
+             int length, int groups, int span, int hop, real* out, long long out_stride,
+             real* mirror, long long mirror_stride, long long* indices, int k, long long first,
+             long long skip) {
   const Job job{x, y, n, m, length, real(p)};
   const int group = blockIdx.x % groups, across = ceil_div(m, WIDTH);
-  Tile tile{int(blockIdx.x / groups * HEIGHT), 0, int(threadIdx.x / THREADS_X), int(threadIdx.x % THREADS_X)};
+  Tile tile{int(blockIdx.x / groups * HEIGHT), 0, int(threadIdx.x / THREADS_X),
+            int(threadIdx.x % THREADS_X)};
   const int first_tile = max(group * span, mirror == out ? tile.top / WIDTH : 0);
   int tiles = min((group + 1) * span, across) - first_tile;
   if (tiles <= 0) return;
@@ -255,21 +223,32 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   tile.left = (OUTPUT == NEIGHBOURS ? int64(first_tile) * hop % across : first_tile) * WIDTH;
 
   real* const stages = dynamic_shared<real>();
-  auto* const bars = reinterpret_cast<Neighbours::Bar*>(stages + STAGES * STAGE);
-  const Neighbours neighbours{bars, reinterpret_cast<Entry<real>*>(bars + HEIGHT), k};
-  if constexpr (OUTPUT == NEIGHBOURS) neighbours.clear(job, tile);
+  static_assert(OUTPUT != NEIGHBOURS || THREADS_X <= 32, "a row's list belongs to one warp");
+  const RowLists<real, HEIGHT> neighbours(stages + STAGES * STAGE, k);
+  if constexpr (OUTPUT == NEIGHBOURS) neighbours.clear(n - tile.top);
 
+  const int all_tiles = tiles;
   int ahead_tiles = tiles, ahead_left = tile.left, ahead_start = begin;
   const auto copy_ahead = [&](int stage) {
     if (ahead_tiles > 0) {
       real* to = stages + stage * STAGE;
-      copy_slab<HEIGHT>(to, x + int64(tile.top) * length, n - tile.top, length, ahead_start,
-                        [](unsigned line) { return tile_row(line % THREADS_Y, line / THREADS_Y); });
-      copy_slab<WIDTH>(to + HEIGHT * PITCH, y + int64(ahead_left) * length, m - ahead_left, length,
-                       ahead_start,
-                       [](unsigned line) { return tile_column(line % THREADS_X, line / THREADS_X); });
+      const auto x_place = [](unsigned line) {
+        return tile_row(line % THREADS_Y, line / THREADS_Y);
+      };
+      const auto y_place = [](unsigned line) {
+        return tile_column(line % THREADS_X, line / THREADS_X);
+      };
+      const real* const xs = (PRESWAPPED ? swapped_x : x) + int64(tile.top) * length;
+      const real* const ys = y + int64(ahead_left) * length;
+      // If a slab is the whole series, each stage keeps its copy of x.
+      if (LONG || length > SLAB || all_tiles - ahead_tiles < STAGES)
+        copy_slab<HEIGHT, PRESWAPPED ? PACK : 1, !PRESWAPPED>(to, xs, n - tile.top, length,
+                                                              ahead_start, x_place);
+      copy_slab<WIDTH, ALIGNED ? PACK : 1, false>(to + HEIGHT * PITCH, ys, m - ahead_left, length,
+                                                  ahead_start, y_place);
       ahead_start += SLAB;
-      if (ahead_start >= end) ahead_start = begin, ahead_left = next_left(ahead_left), --ahead_tiles;
+      if (ahead_start >= end)
+        ahead_start = begin, ahead_left = next_left(ahead_left), --ahead_tiles;
     }
     commit_copies();
   };
@@ -286,7 +265,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     } while ((samples -= SLAB) > 0);
   };
 
-  DO_NOT_UNROLL for (; tiles > 0; --tiles, tile.left = next_left(tile.left)) {
+  for (DO_NOT_UNROLL; tiles > 0; --tiles, tile.left = next_left(tile.left)) {
     Sums sums = {};
     if constexpr (LONG) {
       // Indexed at run time, so that it lives in local memory and leaves the registers to the run.
@@ -313,7 +292,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     }
 
     if constexpr (OUTPUT == NEIGHBOURS) {
-      neighbours.offer(sums, job, tile, skip - first);
+      Bits keys[ROWS][COLUMNS];
+      FOR_EACH_SUM keys[i][j] = bits_of(sums[i][j]);
+      neighbours.offer(keys, Candidates{job, tile, skip - first});
     } else {
       if constexpr (OUTPUT == DISTANCES) finish_tile(sums, job, tile);
       const int64 segment = OUTPUT == SUMS ? int64(blockIdx.y) * n * m : 0;
@@ -321,6 +302,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
                  {mirror ? mirror + segment : nullptr, mirror_stride});
     }
   }
-  if constexpr (OUTPUT == NEIGHBOURS)
-    neighbours.store(job, tile, out + group * k, indices + group * k, out_stride, first);
+  if constexpr (OUTPUT == NEIGHBOURS) {
+    const int64 corner = tile.top * out_stride + group * k;
+    neighbours.store(n - tile.top, out + corner, indices + corner, out_stride, first);
+  }
+}
+
+// Makes `swapped_x`. A thread for each 16 bytes.
+extern "C" __global__ void swap_pairs(const Samples* x, Samples* swapped_x, long long count) {
+  const int64 at = int64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (at >= count) return;
+  const Samples from = x[at];
+  Samples to;
+  UNROLL for (int s = 0; s < PACK; ++s) to.at[s] = from.at[s ^ 1];
+  swapped_x[at] = to;
 }

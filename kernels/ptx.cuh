@@ -17,11 +17,11 @@ __device__ inline T* dynamic_shared() {
 template <typename T>
 __device__ inline void copy_async(T* to, const T* from, bool valid = true) {
 #if __CUDA_ARCH__ >= 800
-#define COPY_ASYNC(level)                                                          \
-  asm volatile("{.reg .pred skip; setp.eq.s32 skip, %2, 0;"                         \
-               "cp.async." level ".shared.global [%0], [%1], %3, skip;}" ::"r"(     \
-                   shared_address(to)),                                             \
-               "l"(from), "r"(int(valid)), "n"(sizeof(T)))
+#define COPY_ASYNC(level)                                                                  \
+  asm volatile(                                                                            \
+      "{.reg .pred skip; setp.eq.s32 skip, %2, 0;"                                         \
+      "cp.async." level ".shared.global [%0], [%1], %3, skip;}" ::"r"(shared_address(to)), \
+      "l"(from), "r"(int(valid)), "n"(sizeof(T)))
   if constexpr (sizeof(T) == 16)
     COPY_ASYNC("cg");
   else
@@ -46,8 +46,11 @@ __device__ inline void await_copies() {
 #endif
 }
 
-__device__ inline void prefetch_to_l2(const void* pointer) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+// A hint that these bytes, a multiple of 16, will be read soon.
+__device__ inline void prefetch_to_l2(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#endif
 }
 
 // Written out, since the compiler otherwise spends three instructions on each bit it tests.
@@ -68,11 +71,11 @@ __device__ inline float max_keeping_nan(float a, float b) {
 }
 
 // One special-function instruction each, good to about 2^-22. Denormals count as zero.
-#define SPECIAL_FUNCTION(name, instruction)                       \
-  __device__ inline float name(float x) {                         \
-    float y;                                                      \
+#define SPECIAL_FUNCTION(name, instruction)                        \
+  __device__ inline float name(float x) {                          \
+    float y;                                                       \
     asm(instruction ".approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); \
-    return y;                                                     \
+    return y;                                                      \
   }
 SPECIAL_FUNCTION(fast_exp2, "ex2")
 SPECIAL_FUNCTION(fast_log2, "lg2")
@@ -147,11 +150,11 @@ __device__ inline unsigned long long matrix_descriptor(const void* start, int al
          static_cast<unsigned long long>(across >> 4) << 32;
 }
 
-#define GROUP_MMA                                                                        \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "                                  \
+#define GROUP_MMA                                                                         \
+  "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 "                                   \
   "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18," \
   " %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-#define GROUP_SUMS(d)                                                                     \
+#define GROUP_SUMS(d)                                                                    \
   FOUR_SUMS(d, 0), FOUR_SUMS(d, 4), FOUR_SUMS(d, 8), FOUR_SUMS(d, 12), FOUR_SUMS(d, 16), \
       FOUR_SUMS(d, 20), FOUR_SUMS(d, 24), FOUR_SUMS(d, 28)
 

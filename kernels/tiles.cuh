@@ -1,15 +1,16 @@
-// Tensor-core products of tiles of 64 rows x WIDTH columns, by a group of four warps.
+// Tensor-core products of tiles of 64 rows x WIDTH columns, by a block of four warps.
 //
 // A tile is float16, stored as 8 x 8 matrices in row-major order. That one layout serves both
 // products, is read without bank conflicts, and lets a tile be copied as it is. With PARTS = 2 a
 // second tile follows with what rounding left over, and three products give float32's accuracy.
 //
 // A 64 x 64 result is 32 floats a thread. With r = 16 * warp + lane / 4 and c = 2 * (lane % 4),
-// value 4 j + 2 h + e lies in row r + 8 h and column c + 8 j + e.
+// value 4 j + 2 h + e lies in row r + 8 h and column c + 8 j + e. A tile's columns are stored
+// shuffled within each 16, so that a thread's share of a product with it is runs of four.
 #pragma once
 #include "common.cuh"
 
-constexpr int TILE = 64, GROUP_THREADS = 128;
+constexpr int TILE = 64, TILE_THREADS = 128;
 constexpr int TILE_VALUES = TILE * WIDTH;
 constexpr int MATRIX_BYTES = 128, BAND_BYTES = 16 * WIDTH;  // a band is eight rows
 
@@ -23,10 +24,6 @@ struct alignas(16) Tile {
   }
 };
 
-__device__ inline int place_in_tile(int row, int column) {
-  return (row / 8 * (WIDTH / 8) + column / 8) * 64 + row % 8 * 8 + column % 8;
-}
-
 __device__ inline void split_pair(float low, float high, unsigned (&parts)[PARTS]) {
   parts[0] = pack_halves(low, high);
   if constexpr (PARTS == 2)
@@ -34,13 +31,37 @@ __device__ inline void split_pair(float low, float high, unsigned (&parts)[PARTS
                                    high - Half{static_cast<unsigned short>(parts[0] >> 16)});
 }
 
-// Stores two neighbouring values, the first at an even `place`.
-__device__ inline void store_pair(Tile& tile, int place, float low, float high) {
-  unsigned parts[PARTS];
-  split_pair(low, high, parts);
-  UNROLL for (int part = 0; part < PARTS; ++part)
-    *reinterpret_cast<unsigned*>(tile.parts[part] + place) = parts[part];
+// Stores the values of a row from `column` on, which is a multiple of four.
+__device__ inline void store_four(Tile& tile, unsigned row, unsigned column, Four values,
+                                  float scale) {
+  UNROLL for (int pair = 0; pair < 2; ++pair) {
+    const int matrix = row / 8 * (WIDTH / 8) + column / 16 * 2 + pair;
+    unsigned parts[PARTS];
+    split_pair(scale * values.at[2 * pair], scale * values.at[2 * pair + 1], parts);
+    UNROLL for (int part = 0; part < PARTS; ++part)
+      *reinterpret_cast<unsigned*>(tile.parts[part] + 64 * matrix + row % 8 * 8 + column % 16 / 2) =
+          parts[part];
+  }
 }
+
+__device__ inline int result_row(int h) { return threadIdx.x / 32 * 16 + lane_id() / 4 + 8 * h; }
+
+// A thread's share of a 64 x WIDTH product: RUNS runs of four values.
+struct Sums {
+  static constexpr int RUNS = WIDTH / 8;
+
+  Block blocks[WIDTH / TILE] = {};
+
+  __device__ static constexpr int half(int run) { return run / (RUNS / 2); }
+  __device__ static constexpr int group(int run) { return run % (RUNS / 2); }
+  __device__ static int row(int run) { return result_row(half(run)); }
+  __device__ static int column(int run) { return group(run) * 16 + threadIdx.x % 4 * 4; }
+
+  __device__ Four values(int run, float scale) const {
+    const float* at = blocks[group(run) / 4] + group(run) % 4 * 8 + half(run) * 2;
+    return {scale * at[0], scale * at[1], scale * at[4], scale * at[5]};
+  }
+};
 
 // A result made ready to be the left side of the next product, without leaving the registers.
 struct Operand {
@@ -77,7 +98,7 @@ __device__ inline void multiply_transposed(Block& d, const Tile& a, const Tile& 
   group_mma_await();
   pin_registers(d);
 #else
-  const int warp = threadIdx.x / 32 % 4, matrix = lane_id() / 8, row = lane_id() % 8 * 16;
+  const int warp = threadIdx.x / 32, matrix = lane_id() / 8, row = lane_id() % 8 * 16;
   for_each_term([&](int a_part, int b_part) {
     UNROLL for (int k = 0; k < WIDTH / 8; k += 2) {
       unsigned left[4], right[4];
@@ -100,35 +121,39 @@ __device__ inline void multiply(Block (&d)[COUNT], const Operand& a, const Tile&
   UNROLL for (int block = 0; block < COUNT; ++block) pin_registers(d[block]);
   group_mma_begin();
   for_each_term([&](int a_part, int b_part) {
-    UNROLL for (int k = 0; k < TILE / 16; ++k) UNROLL for (int block = 0; block < COUNT; ++block)
-      group_mma(d[block], a.steps[a_part][k],
-                right + ((8 * b_part + 2 * k) * BAND_BYTES + 8 * (first + block) * MATRIX_BYTES) / 16);
+    UNROLL for (int k = 0; k < TILE / 16; ++k)
+      UNROLL for (int block = 0; block < COUNT; ++block)
+        group_mma(
+            d[block], a.steps[a_part][k],
+            right + ((8 * b_part + 2 * k) * BAND_BYTES + 8 * (first + block) * MATRIX_BYTES) / 16);
   });
   group_mma_await();
   UNROLL for (int block = 0; block < COUNT; ++block) pin_registers(d[block]);
 #else
   const int matrix = lane_id() / 8, row = lane_id() % 8 * 16;
   for_each_term([&](int a_part, int b_part) {
-    UNROLL for (int k = 0; k < TILE / 16; ++k) UNROLL for (int j = 0; j < 8 * COUNT; j += 2) {
-      unsigned right[4];
-      load_matrices<true>(right, b.matrix(b_part, 2 * k + matrix % 2, 8 * first + j + matrix / 2) + row);
-      warp_mma(d[j / 8] + j % 8 * 4, a.steps[a_part][k], right[0], right[1]);
-      warp_mma(d[j / 8] + j % 8 * 4 + 4, a.steps[a_part][k], right[2], right[3]);
-    }
+    UNROLL for (int k = 0; k < TILE / 16; ++k)
+      UNROLL for (int j = 0; j < 8 * COUNT; j += 2) {
+        unsigned right[4];
+        load_matrices<true>(right,
+                            b.matrix(b_part, 2 * k + matrix % 2, 8 * first + j + matrix / 2) + row);
+        warp_mma(d[j / 8] + j % 8 * 4, a.steps[a_part][k], right[0], right[1]);
+        warp_mma(d[j / 8] + j % 8 * 4 + 4, a.steps[a_part][k], right[2], right[3]);
+      }
   });
 #endif
 }
 
 // sums += a b, for a long series of calls. In float32 mode each call's product is added by the
 // ordinary units, because the tensor cores' rounding down would build up.
-__device__ inline void add_product(Block (&sums)[WIDTH / TILE], const Operand& a, const Tile& b) {
+__device__ inline void add_product(Sums& sums, const Operand& a, const Tile& b) {
   if constexpr (PARTS == 1) {
-    multiply(sums, a, b);
+    multiply(sums.blocks, a, b);
   } else {
     UNROLL for (int block = 0; block < WIDTH / TILE; ++block) {
       Block product[1] = {};
       multiply(product, a, b, block);
-      UNROLL for (int i = 0; i < 32; ++i) sums[block][i] += product[0][i];
+      UNROLL for (int i = 0; i < 32; ++i) sums.blocks[block][i] += product[0][i];
     }
   }
 }

@@ -7,6 +7,22 @@ using Item = Entry<REAL>;
 
 constexpr int THREADS = 256;
 
+// Bitonic sort by the whole block. The buffer has room for the next power of two.
+__device__ inline void sort(Item* items, int count) {
+  const int size = 1 << (32 - __clz(count - 1));
+  for (int i = count + threadIdx.x; i < size; i += THREADS) items[i] = Item::unfilled();
+  __syncthreads();
+  for (int run = 2; run <= size; run *= 2)
+    for (int gap = run / 2; gap > 0; gap /= 2) {
+      for (int pair = threadIdx.x; pair < size / 2; pair += THREADS) {
+        const int low = 2 * pair - (pair & (gap - 1));
+        const Item a = items[low], b = items[low + gap];
+        if (low & run ? a < b : b < a) items[low] = b, items[low + gap] = a;
+      }
+      __syncthreads();
+    }
+}
+
 // One piece of one row.
 struct Piece {
   const REAL* values;
@@ -32,13 +48,28 @@ struct Piece {
     const int64 index = indices ? indices[column] : first + column;
     return Item::of(value, index == skipped ? -1 : index);
   }
+
+  // A value that at least k <= THREADS entries do not exceed, and seldom many more: the k-th lowest
+  // of the threads' own lowest. Finding it costs a pass, and saves most of the sorting.
+  __device__ REAL ceiling(int k, Item* scratch) const {
+    Item lowest = Item::unfilled();
+    UNROLL_BY(8) for (int column = begin + threadIdx.x; column < end; column += THREADS) {
+      const Item offered = item(values[column], column);
+      if (offered < lowest) lowest = offered;
+    }
+    scratch[threadIdx.x] = lowest;
+    sort(scratch, THREADS);
+    const REAL found = scratch[k - 1].value();
+    __syncthreads();  // it has been read before the scratch is reused
+    return found;
+  }
 };
 
 // k <= 32. A warp for each piece, with the list in its lanes.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    select_few(const REAL* values, const long long* indices, long long stride, int rows, int columns,
-               int pieces, int span, long long first, long long skip, REAL* best_values,
-               long long* best_indices, int k, int merge) {
+    select_few(const REAL* values, const long long* indices, long long stride, int rows,
+               int columns, int pieces, int span, long long first, long long skip,
+               REAL* best_values, long long* best_indices, int k, int merge) {
   constexpr int IN_FLIGHT = 8;
   const int64 number = (int64(blockIdx.x) * THREADS + threadIdx.x) / 32;
   if (number >= int64(rows) * pieces) return;
@@ -65,28 +96,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (lane_id() < k) mine.store(best_values + place, best_indices + place);
 }
 
-// Bitonic sort by the whole block. The buffer has room for the next power of two.
-__device__ inline void sort(Item* items, int count) {
-  const int size = 1 << (32 - __clz(count - 1));
-  for (int i = count + threadIdx.x; i < size; i += THREADS) items[i] = Item::unfilled();
-  __syncthreads();
-  for (int run = 2; run <= size; run *= 2)
-    for (int gap = run / 2; gap > 0; gap /= 2) {
-      for (int pair = threadIdx.x; pair < size / 2; pair += THREADS) {
-        const int low = 2 * pair - (pair & (gap - 1));
-        const Item a = items[low], b = items[low + gap];
-        if (low & run ? a < b : b < a) items[low] = b, items[low + gap] = a;
-      }
-      __syncthreads();
-    }
-}
-
 // Any k. A block for each piece. It gathers entries behind its list, in a buffer of `capacity`
 // that is in shared memory unless `buffers` is given, and sorts the two together when that fills.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    select_many(const REAL* values, const long long* indices, long long stride, int rows, int columns,
-                int pieces, int span, long long first, long long skip, REAL* best_values,
-                long long* best_indices, int k, int merge, Item* buffers, int capacity) {
+    select_many(const REAL* values, const long long* indices, long long stride, int rows,
+                int columns, int pieces, int span, long long first, long long skip,
+                REAL* best_values, long long* best_indices, int k, int merge, Item* buffers,
+                int capacity) {
   constexpr int IN_FLIGHT = 4, ROUND = IN_FLIGHT * THREADS;
   __shared__ int count;
   Item* items = buffers ? buffers + int64(blockIdx.x) * capacity : dynamic_shared<Item>();
@@ -95,6 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Piece piece(number, values, indices, stride, columns, pieces, span, first, skip);
     REAL* list_values = best_values + number * k;
     int64* list_indices = best_indices + number * k;
+    const REAL ceiling = k <= THREADS ? piece.ceiling(k, items) : not_a_number();
     for (int i = threadIdx.x; i < k; i += THREADS)
       items[i] = merge ? Item::of(list_values[i], list_indices[i]) : Item::unfilled();
     if (threadIdx.x == 0) count = k;
@@ -106,7 +123,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
         loaded[i] = piece.value(start + THREADS * i + threadIdx.x);
       UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
-        if (loaded[i] > last.value()) continue;
+        if (loaded[i] > ceiling || loaded[i] > last.value()) continue;
         const Item offered = piece.item(loaded[i], start + THREADS * i + threadIdx.x);
         if (offered < last) items[atomicAdd(&count, 1)] = offered;
       }
@@ -118,7 +135,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         sort(items, filled);
       }
     }
-    for (int i = threadIdx.x; i < k; i += THREADS) items[i].store(list_values + i, list_indices + i);
+    for (int i = threadIdx.x; i < k; i += THREADS)
+      items[i].store(list_values + i, list_indices + i);
     __syncthreads();  // the list is stored before the next piece takes the buffer
   }
 }

@@ -142,3 +142,11 @@ def test_held_out_data_is_matched_by_id():
 def test_evaluate_refuses_bad_input(arguments, error, message):
     with pytest.raises(error, match=message):
         wb.evaluate(**{"model": wb.Popularity(TRAIN), "train": TRAIN, "test": TEST} | arguments)
+
+
+def test_held_out_items_that_were_given_are_pointed_out():
+    given = np.eye(4)
+    with pytest.raises(ValueError, match="also given"):
+        wb.evaluate(wb.Popularity(given), given, given)
+    with pytest.warns(UserWarning, match="4 held-out items are also given"):
+        wb.evaluate(wb.Popularity(given), given, np.ones((4, 4)))

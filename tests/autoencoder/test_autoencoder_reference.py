@@ -196,3 +196,18 @@ def test_a_million_items(gpu):
     )
     np.testing.assert_allclose(cuda.history["loss"], cpu.history["loss"], rtol=1e-5)
     np.testing.assert_allclose(cuda.recommend(x)["score"], cpu.recommend(x)["score"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [MARGINAL, MULT_DAE])
+def test_a_run_repeats_bit_for_bit_however_it_is_sliced(options, device, monkeypatch):
+    """On a GPU, long slices replay graphs on two streams, and single steps are plain launches."""
+    x = csr_array(random_problem(33, 300, 1001)[0])
+
+    def run():
+        model = wb.Autoencoder(33, optimizer=wb.Adam(0.01), batch_size=4, device=device, **options)
+        return model.fit(x, epochs=2).get_parameters()
+
+    in_long_slices = run()
+    monkeypatch.setattr("workbench.training.loop.SLICE_SECONDS", 0)
+    for name, value in run().items():
+        assert np.array_equal(value, in_long_slices[name]), name

@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial import distance
 
 import workbench as wb
-from workbench.distances import blocks, cuda
+from workbench.distances import blocks, cuda_plans
 
 
 @pytest.fixture
@@ -106,25 +106,25 @@ def test_more_than_two_billion_distances(gpu, upload):
 
 
 @pytest.mark.parametrize("name", ["LARGE", "LARGE_SHORT", "ROWS_32", "ROWS_8", "ROW"])
-@pytest.mark.parametrize(("metric", "length"), [("l1", 15), ("euclidean", 260)])
+@pytest.mark.parametrize(("metric", "length"), [("l1", 15), ("euclidean", 260), ("l1", 4100)])
 def test_every_tiling_gives_the_same_bits(gpu, monkeypatch, name, metric, length):
     x, y = series(203, length), series(391, length, seed=1)
     y[100:140] = x[:40] = 0
     y[7] *= 1e20
 
     def results():
-        cuda._plan.cache_clear()
+        cuda_plans.plan_pairwise.cache_clear()
         found = [wb.cdist(x, y, metric, device="cuda"), wb.cdist(y, metric=metric, device="cuda")]
         if name.startswith("LARGE"):
             found += wb.knn(x, y, 7, metric, device="cuda")
-        cuda._plan.cache_clear()
+        cuda_plans.plan_pairwise.cache_clear()
         return found
 
     expected = results()
     assert_close(expected[0], distance.cdist(x, y, metric.replace("l1", "cityblock")))
-    tiling = getattr(cuda, name)
-    if tiling.shared_bytes(64) > gpu.shared_bytes:
-        pytest.skip("this card never uses this tiling")
-    monkeypatch.setattr(cuda, "_choose_tiling", lambda *job: tiling)
+    tiling = getattr(cuda_plans, name)
+    monkeypatch.setattr(cuda_plans, "choose_tiling", lambda *job: tiling)
+    for threshold in ("PRESWAP_COLUMNS", "PRESWAP_WORK"):
+        monkeypatch.setattr(cuda_plans, threshold, 0)
     for result, wanted in zip(results(), expected, strict=True):
         assert np.array_equal(result, wanted)

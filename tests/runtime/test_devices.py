@@ -149,3 +149,14 @@ def test_a_large_download_into_strided_memory(gpu):
         gpu.default_stream.download(gpu.default_stream.upload(values), into[:, :4201])
     assert np.array_equal(into[:, :4201], values)
     assert not into[:, 4201:].any()
+
+
+def test_a_result_may_die_with_no_context_current(gpu):
+    script = """
+from workbench.runtime import select_device
+with select_device("cuda") as gpu:
+    array = gpu.default_stream.zeros((3,))
+print(array.get().sum())
+del array
+"""
+    assert run_script(script) == ["0.0"]

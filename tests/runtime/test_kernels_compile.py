@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from workbench.distances import cuda as distances
+from workbench.distances import cuda_plans
 from workbench.resources import resource_dir
 from workbench.runtime import DeviceError, compiler
 
@@ -16,39 +16,32 @@ TARGETS = ["sm_75", "sm_80", "sm_90", "sm_90a", "sm_100"]
 
 
 def pairwise(tiling, **defines):
-    usual = {"REAL": "float", "ALIGNED": 1, "LONG": 1, "OUTPUT": "DISTANCES"}
+    usual = {"REAL": "float", "ALIGNED": 1, "PRESWAPPED": 0, "LONG": 1, "OUTPUT": "DISTANCES"}
     return usual | {name.upper(): value for name, value in tiling._asdict().items()} | defines
 
 
-def decoder(name, **defines):
-    schedule = {"GROUPS": 1, "STAGES": 2, "RESIDENT": 1, "PREFETCH": 1}
-    return LAYOUT | schedule | {"PASS": name, "MULTINOMIAL": 0, "MARGINS": 0} | defines
-
-
 LAYOUT = {"CHUNKS": 1, "WIDTH": 64, "PARTS": 1, "RULE": "SGD"}
+PASS = LAYOUT | {"STAGES": 2, "RESIDENT": 2, "MULTINOMIAL": 0, "WEIGHTED": 0}
 BUILDS = {
     "combine.cu": [{"REAL": "float", "METRIC": "MINKOWSKI"}],
     "condense.cu": [{"REAL": "double"}],
-    "decoder.cu": [
-        decoder("NORMALISER", CHUNKS=2, STAGES=1),
-        decoder("HIDDEN_GRADIENT", MULTINOMIAL=1, GROUPS=2),
-        decoder("WEIGHT_UPDATE", PARTS=2, MARGINS=1, RULE="ADAM"),
-        decoder("LOGITS"),
-    ],
-    "decoder_support.cu": [LAYOUT],
+    "convert.cu": [{"SOURCE": "Half", "TARGET": "float"}],
     "dtw.cu": [
         {"REAL": "float", "CELL": "float", "CHANNELS": 1, "BANDED": 0, "LANES": 4, "WIDTH": 8},
         {"REAL": "float", "CELL": "double", "CHANNELS": 0, "BANDED": 1, "LANES": 1, "WIDTH": 4},
     ],
-    "encoder.cu": [LAYOUT | {"TANH": 1, "RULE": "NESTEROV"}],
-    "gather.cu": [{"SOURCE": "Half", "TARGET": "float"}],
+    "hidden.cu": [LAYOUT | {"TANH": 1}],
+    "hidden_gradient.cu": [PASS, PASS | {"MULTINOMIAL": 1, "CHUNKS": 2, "STAGES": 1}],
+    "output.cu": [PASS],
     "pairwise.cu": [
-        pairwise(distances.LARGE, METRIC="CITYBLOCK"),
-        pairwise(distances.MEDIUM, METRIC="EUCLIDEAN", OUTPUT="NEIGHBOURS", ALIGNED=0),
-        pairwise(distances.ROW, METRIC="CHEBYSHEV", OUTPUT="SUMS", REAL="double", LONG=0),
+        pairwise(cuda_plans.LARGE, METRIC="CITYBLOCK", PRESWAPPED=1),
+        pairwise(cuda_plans.MEDIUM, METRIC="EUCLIDEAN", OUTPUT="NEIGHBOURS", ALIGNED=0),
+        pairwise(cuda_plans.ROW, METRIC="CHEBYSHEV", OUTPUT="SUMS", REAL="double", LONG=0),
     ],
     "rescale.cu": [{"REAL": "float", "MODE": "Z"}],
     "topk.cu": [{"REAL": "float"}],
+    "update_decoder.cu": [PASS | {"PARTS": 2, "WEIGHTED": 1, "RULE": "ADAM"}],
+    "update_encoder.cu": [PASS | {"RULE": "NESTEROV"}],
 }
 
 

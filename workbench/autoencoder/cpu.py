@@ -154,19 +154,19 @@ class CpuEngine:
         return self._clean_hidden(matrix) @ self._view("W2") + self._view("b2")
 
     @timed("top_items")
-    def top_items(
-        self, matrix: csr_array, k: int, seen: csr_array
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def top_items(self, matrix: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:
         layer = self._view("W2").T, self._view("b2")
 
         def rank(start: int) -> tuple[np.ndarray, np.ndarray]:
             hidden = self._clean_hidden(matrix[start : start + RANKED_ROWS])
-            indptr = seen.indptr[start : start + RANKED_ROWS + 1]
-            logits, items = kernels.best_unseen(*layer, hidden, indptr, seen.indices, k)
+            indptr = matrix.indptr[start : start + RANKED_ROWS + 1]
+            logits, items = kernels.best_unseen(*layer, hidden, indptr, matrix.indices, k)
             items[np.isnan(logits)] = -1
             if self._settings.loss == "marginal":
                 return items, expit(logits)
-            totals = kernels.log_totals(0, seen.shape[1], *layer, hidden, np.empty((0, 0), float32))
+            totals = kernels.log_totals(
+                0, matrix.shape[1], *layer, hidden, np.empty((0, 0), float32)
+            )
             return items, np.exp(logits - totals[:, None], dtype=float32)
 
         with serial_blas():

@@ -1,19 +1,29 @@
-"""Fits the autoencoder's kernels to a model and a card, and launches the dense passes."""
+"""Fits the autoencoder's kernels to a model and a card, and lays out what they read."""
 
-from functools import cache
+import math
+import struct
 from typing import NamedTuple
+
+from scipy.special import logit
 
 from workbench.autoencoder.settings import Settings
 from workbench.runtime import DeviceArray, Gpu, Stream
 from workbench.runtime.gpu import Launcher
 from workbench.runtime.streams import ceil_div
+from workbench.training.cuda import optimizer_fields
+from workbench.training.optimizers import Optimizer
 
 TILE = 64
-_SHARED_EXTRAS = 2048  # a block's terms, reductions and the system's own share
+MARK_WORDS = 128  # for the cells of one tile by another
+STATE = struct.Struct("q5i2Ifi8f9f0q")  # struct State of autoencoder.cuh
+
+_STAGE_EXTRAS = 4 * (TILE + MARK_WORDS)  # bytes of terms and marks beside each streamed tile
+_RESERVED = 1024  # the system's share of each block's shared memory
+_TRAINING_PASSES = ("hidden_gradient", "update_decoder", "update_encoder")
 
 
 class Operand(NamedTuple):
-    """H or W2 as float16 tiles, with the term that each row or item adds to its logits."""
+    """H, D1 or W2 as float16 tiles, with a float32 term for each row or item."""
 
     tiles: DeviceArray
     terms: DeviceArray
@@ -23,119 +33,121 @@ class Operand(NamedTuple):
         return len(self.terms) // TILE
 
 
-class Schedule(NamedTuple):
-    groups: int  # of four warps in a block, sharing the streamed tiles
-    stages: int  # streamed tiles in shared memory
-    resident: int  # blocks on a multiprocessor, which caps the registers
-
-
-# The first that fits in shared memory is used. Keyed on whether the pass owns items, and on whether
-# a thread's sums leave room for three groups on a multiprocessor.
-SCHEDULES = {
-    (False, True): [Schedule(2, 3, 1), Schedule(2, 2, 1)],
-    (True, True): [Schedule(1, 2, 3)],
-    (False, False): [Schedule(2, 2, 1)],
-    (True, False): [Schedule(1, 2, 2), Schedule(2, 2, 1), Schedule(2, 1, 1)],
-}
-_SMALLEST = [Schedule(1, 2, 1), Schedule(1, 1, 1)]
-EXTRA = {"PREFETCH": 1}
-
-
 class Kernels:
     def __init__(self, gpu: Gpu, settings: Settings, rule: str) -> None:
-        self.gpu, self.settings, self.rule = gpu, settings, rule.upper()
-        self.parts = 2 if settings.precision == "float32" else 1
-        # The widest chunk whose gradient fits the registers, and of which two tiles fit the block.
-        widest = min(4, (gpu.shared_bytes - _SHARED_EXTRAS) // (4 * self.parts * TILE * TILE))
+        self.gpu, self.settings, self._rule = gpu, settings, rule.upper()
+        self._parts = 2 if settings.precision == "float32" else 1
+        # The widest chunk whose gradient fits the registers, and of which two tiles fit a block.
+        room = gpu.shared_bytes - _STAGE_EXTRAS - _RESERVED
+        widest = min(4, room // (4 * self._parts * TILE * TILE))
         blocks = ceil_div(settings.hidden, TILE)
         self.chunks = ceil_div(blocks, widest)
-        self.width = TILE * ceil_div(blocks, self.chunks)
-        self.padded_hidden = self.chunks * self.width
-        self.tile_bytes = 2 * self.parts * TILE * self.width
-        self._layout = {"CHUNKS": self.chunks, "WIDTH": self.width, "PARTS": self.parts}
-
-    def encoder(self, name: str) -> Launcher:
-        tanh = self.settings.activation == "tanh"
-        return self.gpu.kernel("encoder.cu", name, **self._layout, RULE=self.rule, TANH=tanh)
-
-    def support(self, name: str) -> Launcher:
-        return self.gpu.kernel("decoder_support.cu", name, **self._layout, RULE="SGD")
+        self.chunk_width = TILE * ceil_div(blocks, self.chunks)
+        self._tile_bytes = 2 * self._parts * TILE * self.chunk_width
+        self._layout = {"CHUNKS": self.chunks, "WIDTH": self.chunk_width, "PARTS": self._parts}
+        self.width = 4 * ceil_div(settings.hidden, 4)  # of a float32 row
+        self.item_tiles = ceil_div(settings.items, TILE)
 
     def operand(self, stream: Stream, lines: int) -> Operand:
         tiles = ceil_div(lines, TILE)
-        nbytes = tiles * self.chunks * self.tile_bytes
-        return Operand(stream.empty((nbytes,), "uint8"), stream.empty((tiles * TILE,)))
+        nbytes = tiles * self.chunks * self._tile_bytes
+        return Operand(stream.zeros((nbytes,), "uint8"), stream.empty((tiles * TILE,)))
 
     def splits(self, row_tiles: int) -> int:
         """Among how many blocks the items are split, so that a batch of rows fills the card."""
-        schedule = self._schedule(owns_items=False)
-        blocks = ceil_div(row_tiles, schedule.groups) * self.chunks
-        item_tiles = ceil_div(self.settings.items, TILE)
-        most = max(1, self.gpu.multiprocessors * schedule.resident // blocks)
-        return ceil_div(item_tiles, ceil_div(item_tiles, most))
+        _, resident, _ = self._schedule("hidden_gradient")
+        most = max(1, self.gpu.multiprocessors * resident // (row_tiles * self.chunks))
+        return ceil_div(self.item_tiles, ceil_div(self.item_tiles, most))
 
-    def decode(
-        self,
-        stream: Stream,
-        name: str,
-        where: tuple[DeviceArray, int],
-        own: Operand,
-        streamed: Operand,
-        out: DeviceArray,
-        marks: DeviceArray | None = None,
-        results: tuple[DeviceArray | None, ...] = (None, None, None),
-    ) -> None:
-        """One pass of decoder.cu. `where` is the state and the batch's number."""
-        s, owns_items = self.settings, name == "WEIGHT_UPDATE"
-        schedule = self._schedule(owns_items)
-        trains = marks is not None
-        kernel = self.gpu.kernel(
-            "decoder.cu",
-            "decode",
+    def hidden(self, name: str) -> Launcher:
+        """A kernel of hidden.cu."""
+        tanh = self.settings.activation == "tanh"
+        return self.gpu.kernel(
+            "hidden.cu",
+            name,
             **self._layout,
-            **{field.upper(): value for field, value in schedule._asdict().items()},
-            **EXTRA,
-            PASS=name,
-            RULE=self.rule if owns_items else "SGD",
-            MULTINOMIAL=trains and s.loss == "multinomial",
-            MARGINS=trains and (s.one_target, s.zero_target) != (1, 0),
-        )
-        grid = (
-            ceil_div(own.tile_count, schedule.groups),
-            1 if owns_items else self.splits(own.tile_count),
-            self.chunks if trains else 1,
-        )
-        operands = (*own, own.tile_count, *streamed, streamed.tile_count)
-        shared = _shared_bytes(schedule, self.chunks, self.tile_bytes)
-        kernel(
-            stream,
-            grid,
-            128 * schedule.groups,
-            *where,
-            *operands,
-            marks,
-            out,
-            *results,
-            shared=shared,
+            RULE="SGD",
+            TANH=tanh,
         )
 
-    def _schedule(self, owns_items: bool) -> Schedule:
-        light = self.width <= 128 and self.parts == 1
-        choices = (*SCHEDULES[owns_items, light], *_SMALLEST)
-        return _first_that_fits(choices, self.chunks, self.tile_bytes, self.gpu.shared_bytes)
+    def output(self, name: str) -> Launcher:
+        """A kernel of output.cu."""
+        return self._dense("output.cu", name, "normalise")
+
+    def run_pass(
+        self, stream: Stream, name: str, grid: tuple[int, ...], *arguments: object, k: int = 0
+    ) -> None:
+        """Launches a pass of passes.cuh, with room for a list of k for each row."""
+        trains = name in _TRAINING_PASSES
+        file, schedule = (f"{name}.cu", name) if trains else ("output.cu", "normalise")
+        shared = self._schedule(schedule)[2] + (_list_bytes(k) if k else 0)
+        self._dense(file, name, schedule)(stream, grid, 128, *arguments, shared=shared)
+
+    def has_room_for_lists(self, k: int) -> bool:
+        return self._schedule("normalise")[2] + _list_bytes(k) <= self.gpu.shared_bytes
+
+    def _dense(self, file: str, name: str, schedule: str) -> Launcher:
+        """Each file gets only the settings that it reads, so that others cause no new build."""
+        s = self.settings
+        stages, resident, _ = self._schedule(schedule)
+        has_loss = name in ("hidden_gradient", "update_decoder")
+        weighted = (s.one_target, s.zero_target) != (1, 0) or s.one_scale != s.zero_scale
+        return self.gpu.kernel(
+            file,
+            name,
+            **self._layout,
+            STAGES=stages,
+            RESIDENT=resident,
+            RULE=self._rule if name.startswith("update") else "SGD",
+            MULTINOMIAL=has_loss and s.loss == "multinomial",
+            WEIGHTED=has_loss and s.loss == "marginal" and weighted,
+        )
+
+    def _schedule(self, name: str) -> tuple[int, int, int]:
+        """A pass's stages, its blocks on a multiprocessor, and the shared memory of each."""
+        light = self.chunk_width <= 128 and self._parts == 1
+        most = 4 if light else 2
+        if name == "hidden_gradient":  # every further block leaves a further share to add up
+            most = 2
+        elif name == "update_decoder" and self._rule != "SGD":  # the optimiser's state needs room
+            most = min(most, 3)
+
+        def with_stages(stages: int) -> tuple[int, int, int]:
+            own = 0 if name == "update_encoder" else 1 if self.chunks == 1 else stages
+            shared = stages * (self._tile_bytes + _STAGE_EXTRAS) + own * self._tile_bytes
+            resident = (self.gpu.shared_bytes + _RESERVED) // (shared + _RESERVED)
+            return stages, min(resident, most), shared
+
+        # A second block hides more than a second stage does.
+        return max(map(with_stages, (2, 1)), key=lambda schedule: min(schedule[1], 2))
 
 
-def _shared_bytes(schedule: Schedule, chunks: int, tile_bytes: int) -> int:
-    own = schedule.groups * (1 if chunks == 1 else schedule.stages)
-    return (own + schedule.stages) * tile_bytes + schedule.stages * 4 * TILE
+def _list_bytes(k: int) -> int:
+    return TILE * (k + 1) * 8
 
 
-@cache
-def _first_that_fits(
-    choices: tuple[Schedule, ...], chunks: int, tile_bytes: int, room: int
-) -> Schedule:
-    return next(
-        schedule
-        for schedule in choices
-        if schedule.resident * (_shared_bytes(schedule, chunks, tile_bytes) + 1024) <= room
+def pack_state(
+    s: Settings,
+    place: tuple[int, int, int, int],
+    optimizer: Optimizer | None = None,
+    noise_key: int = 0,
+    longest_row: int = 1,
+) -> bytes:
+    """`place` is the step, the first row, the rows in all and the rows in a batch.
+
+    Without an optimiser it is the state for prediction, which has no noise.
+    """
+    noise = 0 if optimizer is None else s.noise
+    marginal = s.loss == "marginal"
+    loss_scale = max(s.one_scale, s.zero_scale) if marginal else 1
+    largest_delta = 1 if marginal else longest_row
+    return STATE.pack(
+        *(*place, s.items, s.hidden),
+        *(noise_key, int(noise * 2**32), 1 / (1 - noise), s.normalize),
+        *(s.sparsity or (0.5, 0)),
+        *(logit(target) / math.log(2) for target in (s.one_target, s.zero_target)),
+        *(scale / (loss_scale or 1) for scale in (s.one_scale, s.zero_scale)),
+        loss_scale,
+        2.0 ** (15 - math.ceil(math.log2(largest_delta))),
+        *([0] * 9 if optimizer is None else optimizer_fields(optimizer)),
     )

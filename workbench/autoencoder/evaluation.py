@@ -1,6 +1,7 @@
 """Ranking metrics, as the Mult-VAE paper (Liang et al., 2018) defines them."""
 
 import re
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -62,6 +63,15 @@ class Evaluation:
         size = max(1, BLOCK_RANKS // self._depth)
         blocks = np.split(scored, range(size, len(scored), size))
         self._blocks = [(given.matrix[block], wanted[block]) for block in blocks]
+        repeats = sum(
+            seen.astype(bool).multiply(held).count_nonzero() for seen, held in self._blocks
+        )
+        if repeats == wanted.nnz:
+            raise ValueError("every held-out item is also given, and given items are never ranked")
+        if repeats:
+            warnings.warn(
+                f"{repeats:,} held-out items are also given, so they count as misses", stacklevel=3
+            )
 
     def measure(self, model: Recommender) -> tuple[dict[str, np.ndarray], dict[str, float]]:
         """The metrics that each user has, and the coverages."""

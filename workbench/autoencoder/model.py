@@ -14,7 +14,7 @@ from scipy.special import expit, softmax
 
 from workbench.autoencoder.cpu import CpuEngine
 from workbench.autoencoder.evaluation import Evaluation
-from workbench.autoencoder.ranking import Recommender
+from workbench.autoencoder.ranking import Popularity, Recommender
 from workbench.autoencoder.rows import Rows, as_rows
 from workbench.autoencoder.settings import AutoencoderEngine, Settings
 from workbench.runtime import Gpu
@@ -180,7 +180,7 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
 
     def _top_items(self, matrix: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:
         with self._lock:
-            items, scores = self._trained_engine().top_items(matrix, k, matrix)
+            items, scores = self._trained_engine().top_items(matrix, k)
         has_unseen = np.diff(matrix.indptr) < matrix.shape[1]
         if (has_unseen & ((items[:, 0] < 0) | np.isnan(scores[:, 0]))).any():
             raise DivergenceError("the model's scores are NaN: train it again with a lower lr")
@@ -225,7 +225,7 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
             best_by=VALIDATION_METRICS[0],
         )
 
-    def _validator(self, train: Rows, validation: Any) -> Callable[[], Row]:
+    def _validator(self, train: Rows, validation: Any) -> Callable[..., Row]:
         given = train
         if isinstance(validation, tuple | list):
             if len(validation) != 2:
@@ -233,7 +233,12 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
             given = as_rows(validation[0]).over(train.matrix.shape[1], train.items)
             validation = validation[1]
         evaluation = Evaluation(given, as_rows(validation), VALIDATION_METRICS)
-        return lambda: {name: float(v.mean()) for name, v in evaluation.measure(self)[0].items()}
+
+        def validate(baseline: bool = False) -> Row:
+            per_user, _ = evaluation.measure(Popularity(train.matrix) if baseline else self)
+            return {name: float(values.mean()) for name, values in per_user.items()}
+
+        return validate
 
     def _bind(self, rows: Rows, keep: np.ndarray | None = None, one_batch: bool = False) -> None:
         """Settles the defaults and the catalogue, and gives the rows to an engine that suits."""

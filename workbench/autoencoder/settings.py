@@ -41,7 +41,5 @@ class AutoencoderEngine(Engine, Protocol):
     def logits(self, matrix: csr_array) -> np.ndarray:
         """The output layer before its sigmoid or softmax, with no noise."""
 
-    def top_items(
-        self, matrix: csr_array, k: int, seen: csr_array
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's k best items not in `seen`, and their scores. -1 pads a short list."""
+    def top_items(self, matrix: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's k best items that are not in it, and their scores. -1 pads a short list."""

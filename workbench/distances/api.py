@@ -113,7 +113,7 @@ def knn(
             raise ValueError(f"k must be from 1 to the {max(candidates, 0)} {others}, not {k}")
         shape = (job.x.size, int(k))
         best, indices = job.empty(shape, job.dtype), job.empty(shape, np.int64)
-        for rows, columns, x, y in job.blocks(progress, in_place=True):
+        for rows, columns, x, y in job.blocks(progress, in_place=True, k=int(k)):
             skip = rows.start if Y is None else None
             job.backend.nearest(x, y, job.metric, best[rows], indices[rows], columns.start, skip)
     return best, indices

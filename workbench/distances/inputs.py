@@ -24,23 +24,29 @@ def as_batch(data: Any, name: str) -> Batch:
     values: Any = data if type(data) is np.ndarray else device_view(data)
     if values is None:
         values, lengths = _host_values(data, name)
-    if values.dtype.kind not in "fiub" or values.dtype.itemsize > 8:
-        kind = "text" if values.dtype.kind in "OSUT" else values.dtype.name
-        raise TypeError(f"{name} must hold real numbers of up to 64 bits, not {kind}")
-    if values.ndim not in (2, 3):
-        raise ValueError(
-            f"{name} must be (series, length) or (series, channels, length), not {values.shape}"
-            + (f"; for a single series, pass {name}[None]" if values.ndim == 1 else "")
+    dtype, shape = values.dtype, values.shape
+    if dtype.kind not in "fiub" or dtype.itemsize > 8:
+        kind = (
+            "text"
+            if dtype.kind in "SUT"
+            else "text, None or other objects"
+            if dtype.kind == "O"
+            else dtype.name
         )
-    if values.ndim == 2:
-        count, length = values.shape
-        values = values[:, None] if values.strides else values.reshape(count, 1, length)
+        raise TypeError(f"{name} must hold real numbers of up to 64 bits, not {kind}")
+    if len(shape) == 2:
+        values = values.with_axis(1) if type(values) is DeviceArray else values[:, None]
+    elif len(shape) != 3:
+        raise ValueError(
+            f"{name} must be (series, length) or (series, channels, length), not {shape}"
+            + (f"; for a single series, pass {name}[None]" if len(shape) == 1 else "")
+        )
     count, channels, length = values.shape
     if channels * length == 0 or (lengths is not None and not lengths.all()):
         raise ValueError(f"{name} holds a series with no samples")
     if count > MOST_SERIES or channels * length > MOST_SAMPLES:
         raise ValueError(
-            f"{name} is too large: the limits are {MOST_SERIES:,} series of {MOST_SAMPLES:,} samples"
+            f"{name} is too large: the limit is {MOST_SERIES:,} series of {MOST_SAMPLES:,} samples"
         )
     if lengths is not None and count and lengths.min() == lengths.max():
         return Batch(values[:, :, : lengths[0]])
@@ -55,7 +61,7 @@ def _host_values(data: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
     if hasattr(data, "detach"):  # a tensor on the host
         return np.asarray(data.detach()), None
     if isinstance(data, np.ma.MaskedArray):
-        return data.astype(np.result_type(data.dtype, np.float32)).filled(np.nan), None
+        return np.ma.filled(data.astype(np.result_type(data.dtype, np.float32)), np.nan), None
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.DataFrame):
         return _frame_values(data, name), None
@@ -95,14 +101,13 @@ def check_comparable(x: Batch, y: Batch, metric: Metric) -> None:
     (_, x_channels, x_length), (_, y_channels, y_length) = x.values.shape, y.values.shape
     if x_channels != y_channels:
         raise ValueError(f"X has {x_channels} channel(s) but Y has {y_channels}")
-    if metric.kind == "dtw":
+    if metric.kind == "dtw" or (x_length == y_length and x.lengths is y.lengths is None):
         return
     cure = "only metric='dtw' compares series of unequal length"
     for name, lengths in (("X", x.lengths), ("Y", y.lengths)):
         if lengths is not None:
             raise ValueError(f"{name} has lengths from {lengths.min()} to {lengths.max()}; {cure}")
-    if x_length != y_length:
-        raise ValueError(f"lengths differ: {x_length} in X and {y_length} in Y; {cure}")
+    raise ValueError(f"lengths differ: {x_length} in X and {y_length} in Y; {cure}")
 
 
 def working_dtype(x: Batch, y: Batch, requested: DTypeLike | None) -> np.dtype:
@@ -114,9 +119,10 @@ def working_dtype(x: Batch, y: Batch, requested: DTypeLike | None) -> np.dtype:
         return dtype
     dtype = _FLOAT32
     for values in (x.values,) if x is y else (x.values, y.values):
-        if values.dtype.kind != "f" or values.dtype.itemsize == 8:
+        kind, wide = values.dtype.kind, values.dtype.itemsize == 8
+        if wide or kind != "f":
             dtype = _FLOAT64
-        if values.dtype.kind in "iu" and values.dtype.itemsize == 8 and values.size:
+        if wide and kind != "f" and values.size:
             _check_exact(values)
     return dtype
 

@@ -1,8 +1,7 @@
 """One call's inputs, checked and bound to the device that will do the arithmetic."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -17,6 +16,9 @@ from workbench.distances.metrics import Batch, Metric
 from workbench.runtime import DeviceArray, Gpu, select_device
 from workbench.runtime.cpu import thread_count
 from workbench.runtime.interop import CallerOrder, device_view
+
+# Its rows and columns in the matrix, and their series, ready for the backend.
+Block = tuple[slice, slice, Batch, Batch]
 
 _CPU_BLOCK_BYTES = 256 << 20
 _UNDEFINED = {"unit": ("cosine", "all zeros"), "centered": ("correlation", "constant")}
@@ -49,7 +51,9 @@ class Job:
         self.out = out if out is None or isinstance(out, np.ndarray) else device_view(out)
         if self.out is None and out is not None:
             raise TypeError(f"out must be a NumPy or device array, not {type(out).__name__}")
-        resident = [a for a in (self.x.values, self.y.values, self.out) if type(a) is DeviceArray]
+        resident: list[Any] = [
+            a for a in (self.x.values, self.y.values, self.out) if type(a) is DeviceArray
+        ]
         self.on_device = bool(resident) and not isinstance(out, np.ndarray)
         target = resident[0].gpu if resident and device in (None, "cuda") else select_device(device)
         for array in resident:
@@ -57,28 +61,26 @@ class Job:
                 raise ValueError(
                     f"an array is on {array.gpu.name}, but the call runs on {target.name}"
                 )
-        self._order: AbstractContextManager[Any] = nullcontext()
-        if isinstance(target, Gpu):
-            self._order = CallerOrder(target, resident, stream)
-        elif stream is not None:
+        if stream is not None and not isinstance(target, Gpu):
             raise ValueError("a stream was given, but the call runs on the CPU")
-        self._prepared: dict[bool, tuple[slice, Batch]] = {}
+        self._order = CallerOrder(target, resident, stream) if isinstance(target, Gpu) else None
         self._warned = False
 
     def __enter__(self) -> "Job":
-        self.stream = self._order.__enter__()
+        self.stream: Any = self._order and self._order.__enter__()
         self.backend = CudaBackend(self.stream) if self.stream else _cpu_backend()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._order.__exit__(*error)
+        if self._order:
+            self._order.__exit__(*error)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
         return self.stream.empty(shape, dtype) if self.on_device else np.empty(shape, dtype)
 
     def result(self, shape: tuple[int, ...]) -> Any:
         """The caller's `out`, once it is known to be safe to fill, or a new array."""
-        out = self.out
+        out: Any = self.out
         if out is None:
             return self.empty(shape, self.dtype)
         if out.shape != shape or out.dtype != self.dtype:
@@ -94,46 +96,59 @@ class Job:
         return np.asarray(out) if host else out
 
     def blocks(
-        self, progress: bool, *, triangle: bool = False, in_place: bool = False
-    ) -> Iterator[tuple[slice, slice, Batch, Batch]]:
-        """Each block's place in the matrix and its series, ready for the backend."""
+        self, progress: bool, *, triangle: bool = False, in_place: bool = False, k: int = 1
+    ) -> Iterable[Block]:
+        """`in_place` means that the distances of a block need no room of their own on a GPU."""
+        x, y = self.x, self.y
         if self.stream:
             gpu = self.stream.gpu
             room = gpu.memory_bytes // 16
             work = blocks.WORK_PER_MULTIPROCESSOR * gpu.multiprocessors
-            budget = blocks.Budget(work, room, None if in_place else min(room, 1 << 30))
-            wait = self.stream.synchronize
+            budget = (work, room, None if in_place else min(room, 1 << 30))
         else:
-            room = _CPU_BLOCK_BYTES
-            budget = blocks.Budget(blocks.WORK_PER_THREAD * thread_count(), room, room)
-            wait = _nothing_to_wait_for
-        shape = blocks.block_shape(self.x, self.y, self.metric, self.dtype.itemsize, budget)
-        for rows, columns in blocks.walk(
-            self.x.size, self.y.size, shape, wait, progress=progress, triangle=triangle
-        ):
-            x = self._prepare(self.x, rows, True)
-            y = x if self.y is self.x and columns == rows else self._prepare(self.y, columns, False)
-            yield rows, columns, x, y
+            budget = (blocks.WORK_PER_THREAD * thread_count(), _CPU_BLOCK_BYTES, _CPU_BLOCK_BYTES)
+        ragged = x.lengths is not None or y.lengths is not None
+        shapes = (x.values.shape, y.values.shape, ragged, triangle, k)
+        n, m = shapes[0][0], shapes[1][0]
+        if not (n and m):
+            return []
+        shape = blocks.block_shape(*shapes, self.metric, self.dtype.itemsize, *budget)
+        if shape != (n, m):
+            return self._walk(blocks.walk(n, m, shape, progress=progress, triangle=triangle))
+        left = self._prepare(x, 0, "X")
+        return [(slice(0, n), slice(0, m), left, left if y is x else self._prepare(y, 0, "Y"))]
 
-    def _prepare(self, whole: Batch, span: slice, left: bool) -> Batch:
-        """Converts and rescales one block's series; each side keeps its latest block."""
-        latest = self._prepared.get(left)
-        if latest and latest[0] == span:
-            return latest[1]
-        values, lengths = whole.rows(span)
+    def _walk(self, places: Iterable[tuple[slice, slice]]) -> Iterator[Block]:
+        """Each side is prepared again only when it moves."""
+        x_span = y_span = None
+        for rows, columns in places:
+            if rows != x_span:
+                x_span, x = rows, self._prepare(self.x.rows(rows), rows.start, "X")
+            if self.y is self.x and columns == rows:
+                y_span, y = columns, x
+            elif columns != y_span:
+                name = "X" if self.y is self.x else "Y"
+                y_span, y = columns, self._prepare(self.y.rows(columns), columns.start, name)
+            yield rows, columns, x, y
+            if self.stream:
+                self.stream.synchronize()
+
+    def _prepare(self, batch: Batch, first: int, name: str) -> Batch:
+        """Converts and rescales the series of one block, which start at row `first` of `name`."""
+        values = batch.values
         if not self.stream:
             values = np.ascontiguousarray(values, self.dtype)
         elif type(values) is DeviceArray:
             values = self.stream.contiguous(values, self.dtype)
         else:
             values = self.stream.upload(values, self.stream.empty(values.shape, self.dtype))
-        batch = Batch(values, lengths)
+        if values is not batch.values:
+            batch = Batch(values, batch.lengths)
         if self.normalize:
             batch = self.backend.rescale(batch, "z")
         if self.metric.rescale:
             batch = self.backend.rescale(batch, self.metric.rescale)
-            self._warn_if_undefined(batch, span.start, "X" if whole is self.x else "Y")
-        self._prepared[left] = span, batch
+            self._warn_if_undefined(batch, first, name)
         return batch
 
     def _warn_if_undefined(self, batch: Batch, first: int, name: str) -> None:
@@ -147,12 +162,8 @@ class Job:
                 f"{metric} distance is undefined for a series that is {flaw} or not finite, "
                 f"such as row {first + undefined[0]} of {name}; its distances are NaN",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=5,  # the caller of a job of one block
             )
-
-
-def _nothing_to_wait_for() -> None:
-    """The CPU's kernels return when they are done."""
 
 
 def _overlap(a: Any, b: Any) -> bool:

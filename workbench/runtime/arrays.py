@@ -70,10 +70,18 @@ class DeviceArray:
             None if dense else strides,
         )
 
-    def reshape(self, *shape: int) -> "DeviceArray":
-        if self.strides is not None or math.prod(shape) != math.prod(self.shape):
-            raise ValueError(f"cannot view this array of shape {self.shape} as {shape}")
-        return DeviceArray(self.gpu, self.pointer, shape, self.dtype, self.owner, self.ready_on)
+    def with_axis(self, axis: int) -> "DeviceArray":
+        """With a new axis of size 1."""
+        shape, strides = self.shape, self.strides
+        return DeviceArray(
+            self.gpu,
+            self.pointer,
+            (*shape[:axis], 1, *shape[axis:]),
+            self.dtype,
+            self.owner,
+            self.ready_on,
+            strides and (*strides[:axis], 0, *strides[axis:]),
+        )
 
     def byte_bounds(self) -> tuple[int, int]:
         """The first address that the view touches, and the one after its last."""

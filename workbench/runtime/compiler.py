@@ -45,7 +45,7 @@ def compile_kernels(file: str, defines: Defines, target: str) -> bytes:
     """A cubin for a target such as sm_80; PTX for one such as compute_75."""
     folder = resource_dir("kernels")
     source = (folder / file).read_text(encoding="utf-8")
-    options = ["-std=c++17", f"-arch={target}"]
+    options = ["-std=c++17", "-default-device", f"-arch={target}"]
     for name, value in sorted(defines.items()):
         options.append(f"-D{name}={value if isinstance(value, str) else int(value)}")
     headers = [path.read_bytes() for path in sorted(folder.glob("*.cuh"))]

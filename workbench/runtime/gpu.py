@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import struct
 import threading
 from collections.abc import Hashable
 from typing import Any
@@ -13,6 +14,7 @@ from workbench.runtime.streams import Stream
 
 # The shared memory that a block may use on the cards that WORKBENCH_CUDA_ARCH stands in for.
 _FORCED_SHARED_BYTES = {"compute_75": 64 << 10, "compute_80": 163 << 10, "compute_86": 99 << 10}
+_NON_BLOCKING = 1
 
 
 class Gpu:
@@ -48,7 +50,8 @@ class Gpu:
             raise DeviceError(f"{self.model} is busy or out of memory ({error}).") from error
         self.lock = threading.RLock()
         self.streams: dict[Hashable, Stream] = {}
-        self.download_stages: list[Any] = []  # page-locked, so made once and only when needed
+        self.transfer_stages: list[Any] = []  # page-locked, so made once and only when needed
+        self.transfer_lock = threading.Lock()
         self._kernels: dict[Hashable, Launcher] = {}
         self._modules: dict[Hashable, Any] = {}
         with self:
@@ -83,11 +86,11 @@ class Gpu:
 
     def stream(self, key: Hashable) -> Stream:
         """The stream kept under this key. Key 0 is CUDA's default stream."""
-        with self.lock:
-            if key not in self.streams:
-                non_blocking = 1
-                self.streams[key] = Stream(self, self.driver.Stream(non_blocking))
-            return self.streams[key]
+        if key not in self.streams:
+            with self.lock, self:
+                if key not in self.streams:
+                    self.streams[key] = Stream(self, self.driver.Stream(_NON_BLOCKING))
+        return self.streams[key]
 
     def kernel(self, file: str, name: str, **defines: int | str) -> "Launcher":
         """A kernel of kernels/<file>, compiled on first use with these macros."""
@@ -98,24 +101,27 @@ class Gpu:
                 if build not in self._modules:
                     self._modules[build] = self.driver.module_from_buffer(code)
                 function = self._modules[build].get_function(name)
-                function.prepare(compiler.argument_format(file, name))
                 function.set_attribute(
                     self.driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES,
                     self.shared_bytes - function.shared_size_bytes,
                 )
-                self._kernels[name, build] = Launcher(function)
+                self._kernels[name, build] = Launcher(
+                    function, compiler.argument_format(file, name)
+                )
         return self._kernels[name, build]
 
 
 class Launcher:
     """A loaded kernel. PyCUDA checks each launch, and raises if the driver refuses it."""
 
-    def __init__(self, function: Any) -> None:
-        self._launch = function.prepared_async_call
+    def __init__(self, function: Any, argument_format: str) -> None:
+        # What prepared_async_call ends in; the rest of that costs as much as the launch itself.
+        self._launch = function._launch_kernel
+        self._pack = struct.Struct(argument_format).pack
 
     def __call__(
         self, stream: Stream, grid: tuple[int, ...], threads: int, *args: object, shared: int = 0
     ) -> None:
         """Arrays pass as pointers, and None as the null pointer."""
         values = [arg.pointer if type(arg) is DeviceArray else arg or 0 for arg in args]
-        self._launch(grid, (threads, 1, 1), stream.native, *values, shared_size=shared)
+        self._launch(grid, (threads, 1, 1), self._pack(*values), shared, stream.native)

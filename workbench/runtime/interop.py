@@ -95,31 +95,35 @@ class CallerOrder:
 
     def __init__(self, gpu: Gpu, arrays: Sequence[DeviceArray], stream: object = None) -> None:
         self.gpu = gpu
-        self.producers = {array.ready_on for array in arrays}
+        self.handle = 0
+        self.others = {array.ready_on for array in arrays}
         if stream is not None:
             self.handle = stream_handle(stream)
-        else:
-            self.handle = max(arrays[0].ready_on, 0) if arrays else 0
+            self.others.add(self.handle)
+        elif arrays and arrays[0].ready_on > 0:
+            self.handle = arrays[0].ready_on
 
     def __enter__(self) -> Stream:
+        self.stream = stream = self.gpu.stream(self.handle)
+        stream.ready_on = self.handle
+        self.others.discard(stream.handle)
         self.gpu.__enter__()
         try:
-            self.stream = self.gpu.stream(self.handle) if self.handle else self.gpu.default_stream
-            self.stream.ready_on = self.handle
-            self.others = (self.producers | {self.handle}) - {self.stream.handle, _OTHER_CONTEXT}
             for other in self.others:
-                self.stream.link(earlier=other, later=self.stream.handle)
+                if other != _OTHER_CONTEXT:
+                    stream.link(earlier=other, later=stream.handle)
         except BaseException:
             self.gpu.__exit__(*sys.exc_info())
             raise
-        return self.stream
+        return stream
 
     def __exit__(self, *error: Any) -> None:
         try:
             # The inputs' streams wait too, or they could reuse memory that is still being read.
             for other in self.others:
-                self.stream.link(earlier=self.stream.handle, later=other)
-            if _OTHER_CONTEXT in self.producers:
-                self.stream.synchronize()
+                if other == _OTHER_CONTEXT:
+                    self.stream.synchronize()
+                else:
+                    self.stream.link(earlier=self.stream.handle, later=other)
         finally:
             self.gpu.__exit__(*error)

@@ -5,6 +5,7 @@ Everything here needs the GPU's context to be current (`with gpu:`).
 
 import math
 import threading
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,20 +14,20 @@ from numpy.typing import DTypeLike
 from workbench.runtime.arrays import DeviceArray
 from workbench.runtime.cpu import run_parallel, thread_count
 from workbench.runtime.errors import checked
+from workbench.runtime.memory import Pool
 
 if TYPE_CHECKING:
     from workbench.runtime.gpu import Gpu
 
-_STAGE_BYTES = 32 << 20
-_LARGE_BYTES = 4 << 20
-_C_TYPES = {
-    **{"float16": "Half", "float32": "float", "float64": "double", "bool": "bool"},
-    **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
-}
+_STAGE_BYTES = 4 << 20
+_MOST_STAGES = 16
+_C_TYPES = {"float16": "Half", "float32": "float", "float64": "double"}
 
 
+@cache
 def c_type(dtype: np.dtype) -> str:
-    return _C_TYPES[dtype.name]
+    """The kernels know the other types by their NumPy names."""
+    return _C_TYPES.get(dtype.name, dtype.name)
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -34,14 +35,12 @@ def ceil_div(count: int, size: int) -> int:
 
 
 class Stream:
-    """Freed memory returns to this stream's pool, so that stream order makes its reuse safe."""
-
     def __init__(self, gpu: "Gpu", native: Any) -> None:
         self.gpu = gpu
         self.native = native  # PyCUDA's stream; None is the default stream
         self.handle: int = 0 if native is None else native.handle
         self.ready_on = self.handle  # the stream on which a consumer finds our results ready
-        self._pool = gpu.driver.DeviceMemoryPool()
+        self.pool = Pool(gpu)
         no_timing = gpu.bindings.CUevent_flags.CU_EVENT_DISABLE_TIMING
         self._event = checked(gpu.bindings.cuEventCreate(no_timing))
         self._lock = threading.Lock()
@@ -61,8 +60,8 @@ class Stream:
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> DeviceArray:
         dtype = np.dtype(dtype)
-        block = self._allocate(math.prod(shape) * dtype.itemsize or 1)
-        return DeviceArray(self.gpu, int(block), shape, dtype, block, self.ready_on)
+        block = self.pool.allocate(int(math.prod(shape)) * dtype.itemsize)
+        return DeviceArray(self.gpu, block.pointer, shape, dtype, block, self.ready_on)
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> DeviceArray:
         array = self.empty(shape, dtype)
@@ -76,26 +75,27 @@ class Stream:
         """The driver has read `values` by the time this returns, unless they are page-locked."""
         if into is None:
             into = self.empty(values.shape, values.dtype)
-        if values.size:
+        if self._is_large(into):
+            self._transfer_in_stages(values, into, to_host=False)
+        elif values.size:
             values = np.ascontiguousarray(values, into.dtype)
             self.gpu.driver.memcpy_htod_async(into.pointer, values, self.native)
         return into
 
     def copy(self, source: DeviceArray, into: DeviceArray) -> DeviceArray:
-        """Into a contiguous array, from any type and any strides over up to three axes."""
+        """Between any types, and any strides over up to three axes."""
         if not source.size:
             return into
-        if source.strides is None and source.dtype == into.dtype:
-            self.gpu.driver.memcpy_dtod_async(
-                into.pointer, source.pointer, into.nbytes, self.native
-            )
+        if source.strides is into.strides is None and source.dtype == into.dtype:
+            copy = self.gpu.driver.memcpy_dtod_async
+            copy(into.pointer, source.pointer, into.nbytes, self.native)
             return into
-        source = source[(None,) * (3 - source.ndim)]
-        gather = self.gpu.kernel(
-            "gather.cu", "gather", SOURCE=c_type(source.dtype), TARGET=c_type(into.dtype)
+        convert = self.gpu.kernel(
+            "convert.cu", "convert", SOURCE=c_type(source.dtype), TARGET=c_type(into.dtype)
         )
-        layout = (*source.shape[1:], *map(source.stride, range(3)))
-        gather(self, (ceil_div(source.size, 256),), 256, source, into, source.size, *layout)
+        sides = [array[(None,) * (3 - array.ndim)] for array in (source, into)]
+        layouts = [part for side in sides for part in (side, *map(side.stride, range(3)))]
+        convert(self, (ceil_div(into.size, 256),), 256, into.size, *sides[0].shape[1:], *layouts)
         return into
 
     def contiguous(self, array: DeviceArray, dtype: np.dtype) -> DeviceArray:
@@ -108,8 +108,8 @@ class Stream:
         array = self.contiguous(array, array.dtype)
         if into is None:
             into = np.empty(array.shape, array.dtype)
-        if array.nbytes > _LARGE_BYTES and array.nbytes // len(array) <= _STAGE_BYTES:
-            self._download_in_stages(array, into)
+        if self._is_large(array):
+            self._transfer_in_stages(into, array, to_host=True)
         elif array.size:
             landing = into if into.flags.c_contiguous else np.empty_like(into, order="C")
             self.gpu.driver.memcpy_dtoh_async(landing, array.pointer, self.native)
@@ -118,46 +118,36 @@ class Stream:
                 into[...] = landing
         return into
 
-    def _download_in_stages(self, array: DeviceArray, into: np.ndarray) -> None:
-        """Page faults on fresh memory cost ten times the transfer, so every core takes a share.
+    def _is_large(self, array: DeviceArray) -> bool:
+        return array.nbytes >= 2 * _STAGE_BYTES and array.nbytes // len(array) <= _STAGE_BYTES
 
-        The card fills one page-locked stage while the cores empty the other.
+    def _transfer_in_stages(self, host: np.ndarray, array: DeviceArray, to_host: bool) -> None:
+        """Shares a copy among the cores, each with a page-locked stage of its own.
+
+        One core alone reaches a fifth of the bus's rate, and less into fresh memory.
         """
-        driver, stages = self.gpu.driver, self.gpu.download_stages
-        rows = _STAGE_BYTES // (array.nbytes // len(array))
+        gpu, stages = self.gpu, self.gpu.transfer_stages
+        row_bytes = array.nbytes // len(array)
+        rows = _STAGE_BYTES // row_bytes
+        starts = range(0, len(array), rows)
+        workers = min(thread_count(), _MOST_STAGES, len(starts))
 
-        def fetch(start: int) -> np.ndarray:
-            piece = array[start : start + rows]
-            stage = stages[start // rows % 2][: piece.nbytes]
-            driver.memcpy_dtoh_async(stage, piece.pointer, self.native)
-            return stage.view(piece.dtype).reshape(piece.shape)
+        def carry(worker: int) -> None:
+            with gpu:
+                for start in starts[
+                    len(starts) * worker // workers : len(starts) * (worker + 1) // workers
+                ]:
+                    part, pointer = host[start : start + rows], array.pointer + start * row_bytes
+                    stage = np.ndarray(part.shape, array.dtype, stages[worker])
+                    if to_host:
+                        gpu.driver.memcpy_dtoh(stage, pointer)
+                        part[...] = stage
+                    else:
+                        stage[...] = part
+                        gpu.driver.memcpy_htod(pointer, stage)
 
-        with self.gpu.lock:
-            if not stages:
-                stages += [driver.pagelocked_empty(_STAGE_BYTES, np.uint8) for _ in range(2)]
-            following = fetch(0)
-            for start in range(0, len(array), rows):
-                self.synchronize()
-                piece = following
-                if start + rows < len(array):
-                    following = fetch(start + rows)
-                shares = min(thread_count(), ceil_div(piece.nbytes, 1 << 20))
-                targets = np.array_split(into[start : start + rows], shares)
-                pairs = zip(targets, np.array_split(piece, shares), strict=True)
-                run_parallel(lambda pair: np.copyto(*pair), pairs)
-
-    def _allocate(self, nbytes: int) -> Any:
-        pool = self._pool
-        try:
-            block = pool.allocate(nbytes)
-        except self.gpu.driver.MemoryError:
-            for stream in list(self.gpu.streams.values()):
-                stream._pool.free_held()
-            block = pool.allocate(nbytes)
-        # Other libraries share the card, so a pool keeps at most a quarter of it idle.
-        if (
-            nbytes > _LARGE_BYTES
-            and pool.managed_bytes - pool.active_bytes > self.gpu.memory_bytes / 4
-        ):
-            pool.free_held()
-        return block
+        self.synchronize()
+        with gpu.transfer_lock:
+            while len(stages) < workers:
+                stages.append(gpu.driver.pagelocked_empty(_STAGE_BYTES, np.uint8))
+            run_parallel(carry, range(workers))

@@ -26,6 +26,8 @@ Arrays = dict[str, np.ndarray]
 def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arrays) -> None:
     """Replaces the file in one step: a crash leaves the old checkpoint or the new one."""
     path = Path(path).resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {path}: its folder does not exist")
     text = json.dumps(description, default=_encode)
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}

@@ -62,7 +62,7 @@ class Job:
     default_epochs: int
     chance_loss: float  # roughly the loss of a row under blind guessing
     amplifiers: dict[str, float]  # settings that multiply the gradient, to blame for divergence
-    validate: Callable[[], Row] | None
+    validate: Callable[..., Row] | None  # with baseline=True, for a model that has learnt nothing
     best_by: str  # the metric that keep_best maximises
 
     @property
@@ -71,7 +71,7 @@ class Job:
 
 
 class Loop(Generic[ModelEngine]):
-    """Drives an engine. Of the settings it reads optimizer, shuffle, precision and seed."""
+    """Drives an engine. Of the settings it reads optimizer, shuffle and seed."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
@@ -125,7 +125,8 @@ class Loop(Generic[ModelEngine]):
             if live:
                 from workbench.ui.live import LiveLoss
 
-                listeners.append(stack.enter_context(LiveLoss()))
+                baseline = job.validate(baseline=True)[job.best_by] if job.validate else None
+                listeners.append(stack.enter_context(LiveLoss(baseline)))
             if callback:
                 listeners.append(callback)
             for row in self._epochs(job, epochs, stop or threading.Event()):
@@ -235,8 +236,6 @@ class Loop(Generic[ModelEngine]):
         cause = f"the learning rate, lr={optimizer.lr:g}, is too high"
         if suspects:
             cause += " for " + " and ".join(f"{name}={x:g}" for name, x in suspects.items())
-        if math.isnan(loss) and self._settings["precision"] == "mixed":
-            cause += ' (on a GPU, weights beyond about 1000 also need precision="float32")'
         return DivergenceError(
             f"{failure}: most likely {cause}. "
             f"The model is back where it stood after {self._position.epoch} epochs."

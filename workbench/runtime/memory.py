@@ -1,0 +1,64 @@
+"""A pool of GPU memory.
+
+PyCUDA's own pool aborts the process if a block is dropped while no context is current, which is
+where results usually die.
+"""
+
+from collections import defaultdict
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from workbench.runtime.gpu import Gpu
+
+
+class Block:
+    """Goes back to its pool when dropped. That needs neither a context nor a lock."""
+
+    __slots__ = ("_allocation", "_shelf", "pointer")
+
+    def __init__(self, allocation: Any, shelf: list[Any]) -> None:
+        self._allocation, self._shelf = allocation, shelf
+        self.pointer = int(allocation)
+
+    def __del__(self) -> None:
+        self._shelf.append(self._allocation)
+
+
+class Pool:
+    """Serves one stream, whose order makes it safe to reuse a block that is still being read."""
+
+    def __init__(self, gpu: "Gpu") -> None:
+        self._gpu = gpu
+        self._shelves: defaultdict[int, list[Any]] = defaultdict(list)
+
+    def allocate(self, nbytes: int) -> Block:
+        step = max(512, 1 << nbytes.bit_length() >> 5)  # wastes at most a sixteenth
+        size = -(-nbytes // step) * step or step
+        shelf = self._shelves[size]
+        try:
+            return Block(shelf.pop(), shelf)
+        except IndexError:
+            return Block(self._from_driver(size), shelf)
+
+    def release(self) -> None:
+        """Gives the idle blocks back to the driver."""
+        for shelf in list(self._shelves.values()):
+            with suppress(IndexError):
+                while True:
+                    shelf.pop().free()
+
+    def _from_driver(self, size: int) -> Any:
+        gpu = self._gpu
+        # Other libraries share the card, so the pool does not grow while much of it lies idle.
+        if (
+            sum(each * len(shelf) for each, shelf in list(self._shelves.items()))
+            > gpu.memory_bytes / 8
+        ):
+            self.release()
+        try:
+            return gpu.driver.mem_alloc(size)
+        except gpu.driver.MemoryError:
+            for stream in list(gpu.streams.values()):
+                stream.pool.release()
+            return gpu.driver.mem_alloc(size)
