@@ -1,8 +1,8 @@
 // Dynamic time warping between the series of x and of y, each (count, channels, width) of REAL.
 //
-// LANES neighbouring lanes share a pair. Each holds WIDTH columns of the cost table in registers,
+// LANES neighbouring threads share a pair. Each holds WIDTH columns of the cost table in registers,
 // along with their samples of y, and the lanes move down the rows as a wavefront: one row behind
-// the lane to the left, whose last cell arrives by shuffle. A table wider than LANES x WIDTH is
+// the lane to the left, which hands over its last cell. A table wider than LANES x WIDTH is
 // swept in strips, with the column between two strips in `edges`. With BANDED, a strip visits only
 // the rows that the band crosses. Cells have the type CELL. CHANNELS is 0 if there are too many
 // channels for registers.
@@ -10,7 +10,9 @@
 
 using Cell = CELL;
 
-constexpr int THREADS = 128, STRIP = LANES * WIDTH;
+constexpr int THREADS = LANES > 128 ? LANES : 128, STRIP = LANES * WIDTH;
+static_assert(LANES <= 32 || LANES == THREADS, "a pair has part of a warp, or a whole block");
+constexpr int CHANNELS_AT_ONCE = CHANNELS ? CHANNELS : 2;
 constexpr bool SINGLE = sizeof(Cell) == 4;
 // A final cell outside this range is computed again, with the differences scaled.
 constexpr Cell LEAST_SUM = SINGLE ? 0x1p-100 : 0x1p-900;
@@ -33,6 +35,31 @@ struct Series {
     return found;
   }
 };
+
+__device__ inline void sync_pair() {
+  if constexpr (LANES > 32)
+    __syncthreads();
+  else
+    __syncwarp();
+}
+
+// The value of the lane to the left. Between warps it passes through shared memory, in two sets
+// that `turn` alternates, so that one barrier is enough.
+__device__ inline Cell from_left_lane(Cell value, int turn) {
+  const Cell within_warp = LANES > 1 ? __shfl_up_sync(ALL_LANES, value, 1) : value;
+  if constexpr (LANES <= 32) return within_warp;
+  __shared__ Cell handed[2][THREADS / 32 + 1];
+  if (lane_id() == 31) handed[turn % 2][threadIdx.x / 32 + 1] = value;
+  __syncthreads();
+  return lane_id() == 0 && threadIdx.x > 0 ? handed[turn % 2][threadIdx.x / 32] : within_warp;
+}
+
+__device__ inline Cell from_last_lane(Cell value) {
+  if constexpr (LANES <= 32)
+    return __shfl_sync(ALL_LANES, value, LANES - 1, LANES);
+  else
+    return block_reduce(threadIdx.x == LANES - 1 ? value : 0, Add());
+}
 
 struct Table {
   Series x, y;
@@ -75,11 +102,11 @@ __device__ inline Cell sweep(const Table& table, bool wanted, Cell scale) {
     }
     if (top > 0) from_above[0] = from_edge(top - 1);
     Cell next_edge = from_edge(top), next_x = x.at(0, min(top, x.length - 1));
-    __syncwarp();  // the edge's first cells are read before this strip writes over them
+    sync_pair();  // the edge's first cells are read before this strip writes over them
 
     const int stop = top - lane + warp_reduce(bottom - top, Larger()) + LANES - 1;
     DO_NOT_UNROLL for (int i = top - lane; i < stop; ++i) {
-      const Cell from_neighbour = LANES > 1 ? __shfl_up_sync(ALL_LANES, left, 1) : FAR;
+      const Cell from_neighbour = from_left_lane(left, i + lane);
       if (unsigned(i - top) >= unsigned(bottom - top)) continue;
       left = lane == 0 ? next_edge : from_neighbour;
       const Cell x_first = next_x;
@@ -93,7 +120,7 @@ __device__ inline Cell sweep(const Table& table, bool wanted, Cell scale) {
       };
       Cell costs[WIDTH] = {};
       if constexpr (CHANNELS != 1)
-        for (int c = 0; c < (CHANNELS ? CHANNELS : x.channels); ++c)
+        UNROLL_BY(CHANNELS_AT_ONCE) for (int c = 0; c < (CHANNELS ? CHANNELS : x.channels); ++c)
           UNROLL for (int w = 0; w < WIDTH; ++w)
             costs[w] = fma(difference(c, w), difference(c, w), costs[w]);
 
@@ -109,10 +136,10 @@ __device__ inline Cell sweep(const Table& table, bool wanted, Cell scale) {
       }
       if (writes_edge) table.edge[i * table.edge_stride] = left;
     }
-    __syncwarp();  // the edge is written before the next strip reads it
+    sync_pair();  // the edge is written before the next strip reads it
     edge_bottom = bottom;
   }
-  return __shfl_sync(ALL_LANES, left, LANES - 1, LANES);
+  return from_last_lane(left);
 }
 
 // The band's radius is `radius` samples, or radius / per of the longer series if `per` is not 0.

@@ -7,13 +7,13 @@
 //
 // x lies in shared memory with each two neighbouring samples exchanged. Registers are in two banks,
 // odd and even, and a subtraction whose operands share a bank takes an extra cycle; this way none
-// does. Exchanging on the way in takes four times as many copies, so large jobs have x PRESWAPPED.
+// does.
 //
 // Whatever the tiling, a pair is summed in one order: runs of 128 samples, the runs of a segment of
 // 4096, and then the segments in float64 (combine.cu). That bounds the float32 error under 1e-5.
 //
 // OUTPUT is DISTANCES, the raw SUMS of each segment (blockIdx.y), or each row's k NEIGHBOURS among
-// the block's tiles, which it keeps in shared memory. ALIGNED: every series starts on 16 bytes.
+// the block's tiles, which it keeps in shared memory. ALIGNED: each row of y starts on 16 bytes.
 // LONG: the series have several runs.
 #include "metrics.cuh"
 #include "topk.cuh"
@@ -203,10 +203,9 @@ struct Candidates {
 // `groups` blocks share a tile of x. Tiles of y are taken `hop` apart, modulo their number.
 // When `mirror` is `out`, x is y, and tiles below the diagonal are left to their mirror images.
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-    pairwise(const real* x, const real* swapped_x, const real* y, double p, int n, int m,
-             int length, int groups, int span, int hop, real* out, long long out_stride,
-             real* mirror, long long mirror_stride, long long* indices, int k, long long first,
-             long long skip) {
+    pairwise(const real* x, const real* y, double p, int n, int m, int length, int groups, int span,
+             int hop, real* out, long long out_stride, real* mirror, long long mirror_stride,
+             long long* indices, int k, long long first, long long skip) {
   const Job job{x, y, n, m, length, real(p)};
   const int group = blockIdx.x % groups, across = ceil_div(m, WIDTH);
   Tile tile{int(blockIdx.x / groups * HEIGHT), 0, int(threadIdx.x / THREADS_X),
@@ -238,12 +237,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       const auto y_place = [](unsigned line) {
         return tile_column(line % THREADS_X, line / THREADS_X);
       };
-      const real* const xs = (PRESWAPPED ? swapped_x : x) + int64(tile.top) * length;
+      const real* const xs = x + int64(tile.top) * length;
       const real* const ys = y + int64(ahead_left) * length;
       // If a slab is the whole series, each stage keeps its copy of x.
       if (LONG || length > SLAB || all_tiles - ahead_tiles < STAGES)
-        copy_slab<HEIGHT, PRESWAPPED ? PACK : 1, !PRESWAPPED>(to, xs, n - tile.top, length,
-                                                              ahead_start, x_place);
+        copy_slab<HEIGHT, 1, true>(to, xs, n - tile.top, length, ahead_start, x_place);
       copy_slab<WIDTH, ALIGNED ? PACK : 1, false>(to + HEIGHT * PITCH, ys, m - ahead_left, length,
                                                   ahead_start, y_place);
       ahead_start += SLAB;
@@ -306,14 +304,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     const int64 corner = tile.top * out_stride + group * k;
     neighbours.store(n - tile.top, out + corner, indices + corner, out_stride, first);
   }
-}
-
-// Makes `swapped_x`. A thread for each 16 bytes.
-extern "C" __global__ void swap_pairs(const Samples* x, Samples* swapped_x, long long count) {
-  const int64 at = int64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (at >= count) return;
-  const Samples from = x[at];
-  Samples to;
-  UNROLL for (int s = 0; s < PACK; ++s) to.at[s] = from.at[s ^ 1];
-  swapped_x[at] = to;
 }

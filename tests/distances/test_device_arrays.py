@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial import distance
 
 import workbench as wb
-from workbench.distances import blocks, cuda_plans
+from workbench.distances import blocks, cuda, cuda_plans
 
 
 @pytest.fixture
@@ -105,7 +105,7 @@ def test_more_than_two_billion_distances(gpu, upload):
     assert np.array_equal(result[n - 3 :].get(), abs(x[n - 3 :] - x.T))
 
 
-@pytest.mark.parametrize("name", ["LARGE", "LARGE_SHORT", "ROWS_32", "ROWS_8", "ROW"])
+@pytest.mark.parametrize("name", ["LARGE", "LARGE_SHORT", "ROWS_32", "ROWS_16", "ROWS_8", "ROW"])
 @pytest.mark.parametrize(("metric", "length"), [("l1", 15), ("euclidean", 260), ("l1", 4100)])
 def test_every_tiling_gives_the_same_bits(gpu, monkeypatch, name, metric, length):
     x, y = series(203, length), series(391, length, seed=1)
@@ -124,7 +124,16 @@ def test_every_tiling_gives_the_same_bits(gpu, monkeypatch, name, metric, length
     assert_close(expected[0], distance.cdist(x, y, metric.replace("l1", "cityblock")))
     tiling = getattr(cuda_plans, name)
     monkeypatch.setattr(cuda_plans, "choose_tiling", lambda *job: tiling)
-    for threshold in ("PRESWAP_COLUMNS", "PRESWAP_WORK"):
-        monkeypatch.setattr(cuda_plans, threshold, 0)
     for result, wanted in zip(results(), expected, strict=True):
         assert np.array_equal(result, wanted)
+
+
+@pytest.mark.parametrize("radius", [None, 40])
+def test_every_wavefront_gives_the_same_bits(gpu, monkeypatch, radius):
+    x = [series(length, seed=length) for length in (1, 37, 300, 600, 2100)]
+    x += [x[2].copy(), x[2] * np.float32(1e-30), x[1] * np.float32(1e-30)]
+    expected = wb.cdist(x, metric="dtw", radius=radius, device="cuda")
+    assert_close(expected, wb.cdist(x, metric="dtw", radius=radius, device="cpu"))
+    for choice in [(1, 8), (4, 24), (32, 4), (128, 4), (512, 4)]:
+        monkeypatch.setattr(cuda, "plan_wavefront", lambda *job, choice=choice: choice)
+        assert np.array_equal(wb.cdist(x, metric="dtw", radius=radius, device="cuda"), expected)

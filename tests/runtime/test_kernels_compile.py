@@ -16,7 +16,7 @@ TARGETS = ["sm_75", "sm_80", "sm_90", "sm_90a", "sm_100"]
 
 
 def pairwise(tiling, **defines):
-    usual = {"REAL": "float", "ALIGNED": 1, "PRESWAPPED": 0, "LONG": 1, "OUTPUT": "DISTANCES"}
+    usual = {"REAL": "float", "ALIGNED": 1, "LONG": 1, "OUTPUT": "DISTANCES"}
     return usual | {name.upper(): value for name, value in tiling._asdict().items()} | defines
 
 
@@ -28,13 +28,13 @@ BUILDS = {
     "convert.cu": [{"SOURCE": "Half", "TARGET": "float"}],
     "dtw.cu": [
         {"REAL": "float", "CELL": "float", "CHANNELS": 1, "BANDED": 0, "LANES": 4, "WIDTH": 8},
-        {"REAL": "float", "CELL": "double", "CHANNELS": 0, "BANDED": 1, "LANES": 1, "WIDTH": 4},
+        {"REAL": "float", "CELL": "double", "CHANNELS": 0, "BANDED": 1, "LANES": 128, "WIDTH": 4},
     ],
     "hidden.cu": [LAYOUT | {"TANH": 1}],
     "hidden_gradient.cu": [PASS, PASS | {"MULTINOMIAL": 1, "CHUNKS": 2, "STAGES": 1}],
     "output.cu": [PASS],
     "pairwise.cu": [
-        pairwise(cuda_plans.LARGE, METRIC="CITYBLOCK", PRESWAPPED=1),
+        pairwise(cuda_plans.LARGE, METRIC="CITYBLOCK"),
         pairwise(cuda_plans.MEDIUM, METRIC="EUCLIDEAN", OUTPUT="NEIGHBOURS", ALIGNED=0),
         pairwise(cuda_plans.ROW, METRIC="CHEBYSHEV", OUTPUT="SUMS", REAL="double", LONG=0),
     ],

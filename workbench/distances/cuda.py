@@ -131,7 +131,7 @@ class CudaBackend:
 
     def _plan(self, x: DeviceArray, y: DeviceArray, metric: Metric, k: int) -> Plan:
         n, channels, width = x.shape
-        aligned = (x.pointer | y.pointer) % 16 == 0
+        aligned = y.pointer % 16 == 0
         return plan_pairwise(
             self.gpu, metric.kind, x.dtype, n, y.shape[0], channels * width, aligned, k
         )
@@ -147,13 +147,8 @@ class CudaBackend:
     ) -> None:
         """`ranking` is the indices, k, the first index and the skip of a search."""
         plan = self._plan(x.values, y.values, metric, ranking[1])
-        swapped = None
-        if plan.swap:
-            swapped, packs = self.stream.empty(x.values.shape), x.values.nbytes // 16
-            plan.swap(self.stream, (ceil_div(packs, 256),), 256, x.values, swapped, packs)
         arguments = (
             x.values,
-            swapped,
             y.values,
             metric.p,
             *plan.sizes,
@@ -188,19 +183,20 @@ class CudaBackend:
                 "dtw",
                 REAL=c_type(dtype),
                 CELL=c_type(cell),
-                CHANNELS=channels if channels <= 8 else 0,
+                CHANNELS=channels if channels * cell.itemsize <= 128 else 0,
                 BANDED=metric.radius is not None,
                 LANES=lanes,
                 WIDTH=width,
             )
-            blocks = min(ceil_div(pairs * lanes, 128), 64 * self.gpu.multiprocessors)
+            threads = max(lanes, 128)
+            blocks = min(ceil_div(pairs * lanes, threads), 64 * self.gpu.multiprocessors)
             edges = None
             if lanes * width < y_length:
-                edge_bytes = 128 // lanes * x_length * cell.itemsize
+                edge_bytes = threads // lanes * x_length * cell.itemsize
                 blocks = max(1, min(blocks, SCRATCH_BYTES // edge_bytes))
                 edges = self.stream.empty((blocks * edge_bytes,), np.uint8)
             arguments = (*series[0], *series[1], channels, *band, LONGEST_FLOAT32_PATH, edges)
-            kernel(self.stream, (blocks,), 128, *arguments, *_targets(out, mirror))
+            kernel(self.stream, (blocks,), threads, *arguments, *_targets(out, mirror))
 
     def _lengths(self, batch: Batch) -> DeviceArray | None:
         return None if batch.lengths is None else self.stream.upload(batch.lengths)

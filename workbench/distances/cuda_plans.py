@@ -12,9 +12,6 @@ from workbench.runtime.streams import c_type, ceil_div
 
 RUN, SEGMENT = 128, 4096  # the levels of a sum; see pairwise.cu
 
-# Swapping X ahead of time pays once X is read this often, and the job outweighs a further launch.
-PRESWAP_COLUMNS, PRESWAP_WORK = 2048, 2**31
-
 
 class Tiling(NamedTuple):
     """A block of threads_y x threads_x threads, each holding rows x columns sums."""
@@ -43,6 +40,7 @@ LARGE_SHORT = Tiling(8, 8, 8, 8, 64, 2, 6, 2, 2)  # for short series, and for le
 MEDIUM = Tiling(8, 16, 8, 4, 128, 2, 4, 2, 2)
 MEDIUM_SHORT = Tiling(8, 16, 8, 4, 64, 2, 3, 1, 2)  # the same, and for float64
 ROWS_32 = Tiling(4, 32, 8, 4, 128, 2, 4, 2, 2)
+ROWS_16 = Tiling(4, 32, 4, 4, 128, 2, 4, 2, 2)
 ROWS_8 = Tiling(1, 128, 8, 1, 128, 3, 3, 1, 0)
 ROW = Tiling(1, 128, 1, 1, 128, 3, 3, 1, 0)
 
@@ -50,7 +48,7 @@ ROW = Tiling(1, 128, 1, 1, 128, 3, 3, 1, 0)
 def choose_tiling(gpu: Gpu, n: int, m: int, length: int, itemsize: int, list_bytes: int) -> Tiling:
     """The largest tile that the job fills, that keeps the card busy, and that fits."""
     if n <= 32 and not list_bytes:
-        return ROW if n == 1 else ROWS_8 if n <= 8 else ROWS_32
+        return ROW if n == 1 else ROWS_8 if n <= 8 else ROWS_16 if n <= 16 else ROWS_32
     if itemsize == 8:
         return MEDIUM_SHORT
 
@@ -70,7 +68,6 @@ def choose_tiling(gpu: Gpu, n: int, m: int, length: int, itemsize: int, list_byt
 
 class Plan(NamedTuple):
     kernel: Launcher
-    swap: Launcher | None  # if X is to be swapped first
     grid: tuple[int, int]
     threads: int
     shared: int
@@ -91,15 +88,10 @@ def plan_pairwise(
         span, hop = _search_walk(down, across, slots, start_cost=1 + 40 * k / length)
     else:  # tiles of short series are quickly done, so a block takes several
         span, hop = max(1, min(down * across // (32 * slots), 256 // length, across)), 1
-    aligned = aligned and length * dtype.itemsize % 16 == 0
-    preswap = (
-        aligned and tiling is LARGE and m >= PRESWAP_COLUMNS and n * m * length >= PRESWAP_WORK
-    )
     defines: dict[str, int | str] = {
         "REAL": c_type(dtype),
         "METRIC": kind.upper(),
-        "ALIGNED": aligned,
-        "PRESWAPPED": preswap,
+        "ALIGNED": aligned and length * dtype.itemsize % 16 == 0,
         "LONG": length > RUN and dtype.itemsize == 4 and kind != "chebyshev",
         "OUTPUT": "NEIGHBOURS" if k else "SUMS" if length > SEGMENT else "DISTANCES",
         **{name.upper(): value for name, value in tiling._asdict().items()},
@@ -107,7 +99,6 @@ def plan_pairwise(
     groups = ceil_div(across, span)
     return Plan(
         gpu.kernel("pairwise.cu", "pairwise", **defines),
-        gpu.kernel("pairwise.cu", "swap_pairs", **defines) if preswap else None,
         (down * groups, ceil_div(length, SEGMENT)),
         tiling.threads_y * tiling.threads_x,
         tiling.shared_bytes(list_bytes),
@@ -143,8 +134,12 @@ def plan_wavefront(
         lanes, width = choice
         strips = ceil_div(length, lanes * width)
         steps = min(length, 2 * radius + lanes * width) + lanes - 1
-        overhead = 6 + (strips > 1) * 12 / lanes  # of a step, in cells; edges go through memory
-        return max(pairs * lanes, card) * strips * steps * (width + overhead)
+        # Of a step, in cells: edges go through memory, and a whole block needs a barrier.
+        overhead = 6 + (strips > 1) * 12 / lanes + (lanes > 32) * 6
+        crowding = max(pairs * lanes / card, lanes / 256, 1)
+        return crowding * strips * steps * (width + overhead)
 
     widths = [width for width in (4, 8, 16, 24, 32) if width * column_bytes <= 256] or [4]
-    return min(((lanes, width) for lanes in (1, 2, 4, 8, 16, 32) for width in widths), key=cost)
+    choices = [(lanes, width) for lanes in (1, 2, 4, 8, 16, 32, 128) for width in widths]
+    choices += [(512, width) for width in widths if width * column_bytes <= 128]  # fewer registers
+    return min(choices, key=cost)
