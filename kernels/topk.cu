@@ -96,47 +96,71 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (lane_id() < k) mine.store(best_values + place, best_indices + place);
 }
 
-// Any k. A block for each piece. It gathers entries behind its list, in a buffer of `capacity`
-// that is in shared memory unless `buffers` is given, and sorts the two together when that fills.
+// A block for each piece. It gathers entries behind its list, in a shared buffer of `capacity`, and
+// sorts the two together when that fills.
 extern "C" __global__ void __launch_bounds__(THREADS)
     select_many(const REAL* values, const long long* indices, long long stride, int rows,
                 int columns, int pieces, int span, long long first, long long skip,
-                REAL* best_values, long long* best_indices, int k, int merge, Item* buffers,
-                int capacity) {
+                REAL* best_values, long long* best_indices, int k, int merge, int capacity) {
   constexpr int IN_FLIGHT = 4, ROUND = IN_FLIGHT * THREADS;
   __shared__ int count;
-  Item* items = buffers ? buffers + int64(blockIdx.x) * capacity : dynamic_shared<Item>();
+  Item* const items = dynamic_shared<Item>();
+  const Piece piece(blockIdx.x, values, indices, stride, columns, pieces, span, first, skip);
+  best_values += int64(blockIdx.x) * k, best_indices += int64(blockIdx.x) * k;
 
-  for (int64 number = blockIdx.x; number < int64(rows) * pieces; number += gridDim.x) {
-    const Piece piece(number, values, indices, stride, columns, pieces, span, first, skip);
-    REAL* list_values = best_values + number * k;
-    int64* list_indices = best_indices + number * k;
-    const REAL ceiling = k <= THREADS ? piece.ceiling(k, items) : not_a_number();
-    for (int i = threadIdx.x; i < k; i += THREADS)
-      items[i] = merge ? Item::of(list_values[i], list_indices[i]) : Item::unfilled();
-    if (threadIdx.x == 0) count = k;
-    __syncthreads();
+  const REAL ceiling = k <= THREADS ? piece.ceiling(k, items) : not_a_number();
+  for (int i = threadIdx.x; i < k; i += THREADS)
+    items[i] = merge ? Item::of(best_values[i], best_indices[i]) : Item::unfilled();
+  if (threadIdx.x == 0) count = k;
+  __syncthreads();
 
-    for (int start = piece.begin; start < piece.end; start += ROUND) {
-      const Item last = items[k - 1];
-      REAL loaded[IN_FLIGHT];
-      UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
-        loaded[i] = piece.value(start + THREADS * i + threadIdx.x);
-      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
-        if (loaded[i] > ceiling || loaded[i] > last.value()) continue;
-        const Item offered = piece.item(loaded[i], start + THREADS * i + threadIdx.x);
-        if (offered < last) items[atomicAdd(&count, 1)] = offered;
-      }
-      __syncthreads();
-      const int filled = count;
-      __syncthreads();  // everyone has read the count before it changes
-      if (filled + ROUND > capacity || start + ROUND >= piece.end) {
-        if (threadIdx.x == 0) count = k;
-        sort(items, filled);
-      }
+  for (int start = piece.begin; start < piece.end; start += ROUND) {
+    const Item last = items[k - 1];
+    REAL loaded[IN_FLIGHT];
+    UNROLL for (int i = 0; i < IN_FLIGHT; ++i)
+      loaded[i] = piece.value(start + THREADS * i + threadIdx.x);
+    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
+      if (loaded[i] > ceiling || loaded[i] > last.value()) continue;
+      const Item offered = piece.item(loaded[i], start + THREADS * i + threadIdx.x);
+      if (offered < last) items[atomicAdd(&count, 1)] = offered;
     }
-    for (int i = threadIdx.x; i < k; i += THREADS)
-      items[i].store(list_values + i, list_indices + i);
-    __syncthreads();  // the list is stored before the next piece takes the buffer
+    __syncthreads();
+    const int filled = count;
+    __syncthreads();  // everyone has read the count before it changes
+    if (filled + ROUND > capacity || start + ROUND >= piece.end) {
+      if (threadIdx.x == 0) count = k;
+      sort(items, filled);
+    }
   }
+  for (int i = threadIdx.x; i < k; i += THREADS) items[i].store(best_values + i, best_indices + i);
+}
+
+// For lists too long for shared memory. Each row holds `runs` sorted runs of `length`; each two are
+// merged, and the first `kept` entries stored. A thread for each entry, an odd run's missing
+// partner included: its place is its own, plus the entries of the other run that come before it.
+extern "C" __global__ void merge_runs(const REAL* values, const long long* indices, int rows,
+                                      int runs, int length, REAL* merged_values,
+                                      long long* merged_indices, int kept) {
+  const int pairs = ceil_div(runs, 2);
+  const int64 thread = int64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const int64 pair = thread / length / 2, row = pair / pairs;
+  const int own = thread % length, run = thread / length % (2 * pairs);
+  if (row >= rows) return;
+  const auto item = [&](int run, int place) {
+    const int64 at = (row * runs + run) * length + place;
+    return run < runs ? Item::of(values[at], indices[at]) : Item::unfilled();
+  };
+  const Item mine = item(run, own);
+  int low = 0, high = length;
+  while (low < high) {  // unfilled places are equal, and then the first run's come first
+    const int middle = low + (high - low) / 2;
+    const Item other = item(run ^ 1, middle);
+    if (run % 2 ? !(mine < other) : other < mine)
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  const int64 place = int64(own) + low;
+  if (place < kept)
+    mine.store(merged_values + pair * kept + place, merged_indices + pair * kept + place);
 }

@@ -91,8 +91,10 @@ def test_cupy_arrays_in_and_out(gpu):
     cupy = pytest.importorskip("cupy")
     x = series(70, 80)
     with cupy.cuda.Stream(non_blocking=True):
-        result = cupy.asarray(wb.cdist(cupy.asarray(x)[:, ::2])).get()
-    assert_close(result, distance.cdist(x[:, ::2], x[:, ::2]))
+        result = wb.cdist(cupy.asarray(x)[:, ::2])
+        in_cupy = cupy.asarray(result).get()
+    assert_close(in_cupy, distance.cdist(x[:, ::2], x[:, ::2]))
+    assert np.array_equal(result.get(), in_cupy)  # though its stream is gone
 
 
 def test_more_than_two_billion_distances(gpu, upload):

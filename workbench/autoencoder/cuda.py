@@ -157,7 +157,7 @@ class CudaEngine:
         with self.gpu:
             best = Lists.empty(stream, matrix.shape[0], k, np.dtype(np.float32))
             for rows, batch in self._encoded_strips(matrix, ranking=True, stores_costs=not fused):
-                lists = Lists(best.values[rows], best.indices[rows])
+                lists = best.rows(rows)
                 if fused:
                     costs, indices = self._candidates(batch, rows, k)
                     smallest(stream, costs, lists, indices=indices)
@@ -264,7 +264,7 @@ class CudaEngine:
         kernels.run_pass(
             self._stream, "rank_items", (batch.row_tiles, batch.splits), *arguments, k=k
         )
-        return Lists(found.values[:count], found.indices[:count])
+        return found.rows(slice(count))
 
     def _plan(
         self,

@@ -85,11 +85,12 @@ class Gpu:
             self.context.synchronize()
 
     def stream(self, key: Hashable) -> Stream:
-        """The stream kept under this key. Key 0 is CUDA's default stream."""
+        """The stream kept under this key, or with this handle. 0 is CUDA's default stream."""
         if key not in self.streams:
             with self.lock, self:
                 if key not in self.streams:
-                    self.streams[key] = Stream(self, self.driver.Stream(_NON_BLOCKING))
+                    stream = Stream(self, self.driver.Stream(_NON_BLOCKING))
+                    self.streams[key] = self.streams[stream.handle] = stream
         return self.streams[key]
 
     def kernel(self, file: str, name: str, **defines: int | str) -> "Launcher":

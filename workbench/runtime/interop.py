@@ -15,6 +15,8 @@ from workbench.runtime.streams import Stream
 
 # In place of a stream's handle: the array belongs to another context, such as pycuda.autoinit's.
 _OTHER_CONTEXT = -1
+# PyTorch never destroys a stream, so a result may name one. Others may die before the result does.
+_pytorch_streams: set[int] = set()
 
 
 def device_view(array: Any) -> DeviceArray | None:
@@ -41,6 +43,7 @@ def _tensor_view(torch: Any, tensor: Any) -> DeviceArray:
         return _tensor_view(torch, tensor.detach().float())
     index = tensor.get_device()
     stream = torch._C._cuda_getCurrentRawStream(index)
+    _pytorch_streams.add(stream)
     strides = None if tensor.is_contiguous() else tensor.stride()
     shape = tuple(tensor.shape)
     return DeviceArray(open_gpu(index), tensor.data_ptr(), shape, dtype, tensor, stream, strides)
@@ -76,7 +79,9 @@ def _interface_view(owner: object, interface: dict[str, Any]) -> DeviceArray:
 
 def stream_handle(stream: Any) -> int:
     """The handle of a PyCUDA, PyTorch or CuPy stream. The default stream is 0."""
-    if hasattr(stream, "__cuda_stream__"):
+    if hasattr(stream, "cuda_stream"):
+        _pytorch_streams.add(stream.cuda_stream)
+    elif hasattr(stream, "__cuda_stream__"):
         stream = stream.__cuda_stream__()[1]
     for attribute in ("cuda_stream", "ptr", "handle"):
         stream = getattr(stream, attribute, stream)
@@ -105,7 +110,7 @@ class CallerOrder:
 
     def __enter__(self) -> Stream:
         self.stream = stream = self.gpu.stream(self.handle)
-        stream.ready_on = self.handle
+        stream.ready_on = self.handle if self.handle in _pytorch_streams else stream.handle
         self.others.discard(stream.handle)
         self.gpu.__enter__()
         try:
