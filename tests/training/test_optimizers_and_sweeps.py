@@ -55,6 +55,17 @@ def test_the_vectorised_functions_are_accurate_to_float32():
     assert np.isnan(cpu.exp_negative(np.float32("nan")))
 
 
+@pytest.mark.parametrize(("n", "depth", "m"), [(1, 1, 1), (12, 256, 64), (13, 515, 37)])
+@pytest.mark.parametrize("add", [False, True])
+def test_a_product_fills_the_top_of_its_output_and_no_more(n, depth, m, add):
+    random = np.random.default_rng(0)
+    shapes = (n, depth), (depth, m), (n + 7, m)
+    a, b, out = (random.integers(-9, 9, shape).astype(np.float32) for shape in shapes)
+    expected = np.vstack([a @ b + add * out[:n], out[n:]])
+    cpu.multiply(a, b, out, add)
+    assert np.array_equal(out, expected)
+
+
 def divide(a, b, scale=1):
     return {"ratio": scale * a / b}
 

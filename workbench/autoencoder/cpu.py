@@ -14,7 +14,7 @@ from workbench.autoencoder.rows import with_ones
 from workbench.autoencoder.settings import Settings
 from workbench.runtime.cpu import run_parallel, thread_count, timed
 from workbench.training import Optimizer
-from workbench.training.cpu import ONE, Update, plan_update, serial_blas, update
+from workbench.training.cpu import ONE, Update, plan_update, update
 
 # The softmax needs the output twice. Up to this many cells it is kept; beyond, it is made again.
 KEPT_CELLS = 2**24
@@ -64,8 +64,7 @@ class CpuEngine:
     def snapshot(self, slot: str) -> None:
         if slot not in self._snapshots:
             self._snapshots[slot] = {name: np.empty_like(a) for name, a in self._state.items()}
-        for name, array in self._state.items():
-            self._snapshots[slot][name][...] = array
+        run_parallel(lambda n: np.copyto(self._snapshots[slot][n], self._state[n]), self._state)
 
     def restore(self, slot: str) -> None:
         for name, array in self._state.items():
@@ -81,7 +80,7 @@ class CpuEngine:
     def run(self, first_batch: int, count: int, step: int, optimizer: Optimizer) -> None:
         size = self._settings.batch_size
         # Divergence is for the loop to report, from the loss.
-        with serial_blas(), np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
             for done, batch in enumerate(range(first_batch, first_batch + count)):
                 rows = self._order[batch * size : (batch + 1) * size]
                 self._step(rows, plan_update(optimizer, step + done, len(rows)))
@@ -110,7 +109,8 @@ class CpuEngine:
                 matrix.indptr, matrix.indices, rows, settings.items, inputs, *noise
             )
         with timed("encode"):
-            hidden = self._activate(kernels.encode(self._view("W1"), batch, len(rows)))
+            parts = self._over_items(kernels.encode, self._view("W1"), batch, len(rows))
+            hidden = self._activate(sum(parts[1:], parts[0]))
 
         weights, biases, totals = self._view("W2").T, self._view("b2"), np.empty(0, float32)
         products = self._products[: settings.items * len(rows)].reshape(-1, len(rows))
@@ -169,6 +169,5 @@ class CpuEngine:
             )
             return items, np.exp(logits - totals[:, None], dtype=float32)
 
-        with serial_blas():
-            items, scores = zip(*run_parallel(rank, range(0, matrix.shape[0], RANKED_ROWS)))
+        items, scores = zip(*run_parallel(rank, range(0, matrix.shape[0], RANKED_ROWS)))
         return np.concatenate(items), np.concatenate(scores)

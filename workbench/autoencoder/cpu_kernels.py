@@ -8,16 +8,18 @@ import numpy as np
 from numpy import float32, uint32
 
 from workbench.runtime import topk_cpu
-from workbench.training.cpu import ONE, ZERO, Update, exp_negative, kernel, log1p_unit, update
+from workbench.runtime.cpu_vectors import transpose
+from workbench.training import cpu
+from workbench.training.cpu import ONE, ZERO, Update, exp_negative, helper, kernel, multiply, update
 
-CHUNK = 256  # items
+CHUNK = 192  # items; fills a product's tiles either way round
 LARGEST_CELL_LOSS = float32(-np.log(1e-12))
 
 # A batch by item: where each item's entries start, their rows, and their inputs after the noise.
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
-@kernel
+@helper
 def _mix(value: int) -> int:
     h = uint32(value)
     h = uint32((h ^ (h >> 16)) * 0x85EBCA6B)
@@ -55,7 +57,7 @@ def load_batch(
     return starts, places, values
 
 
-@kernel
+@helper
 def _add_scaled(total: np.ndarray, scale: float32, vector: np.ndarray) -> None:
     if scale:
         for i in range(len(total)):
@@ -63,10 +65,10 @@ def _add_scaled(total: np.ndarray, scale: float32, vector: np.ndarray) -> None:
 
 
 @kernel
-def encode(weights: np.ndarray, batch: Batch, rows: int) -> np.ndarray:
+def encode(first: int, last: int, weights: np.ndarray, batch: Batch, rows: int) -> np.ndarray:
     starts, places, values = batch
     sums = np.zeros((rows, weights.shape[1]), float32)
-    for item in range(len(weights)):
+    for item in range(first, last):
         for entry in range(starts[item], starts[item + 1]):
             _add_scaled(sums[places[entry]], values[entry], weights[item])
     return sums
@@ -103,36 +105,38 @@ def log_totals(
     products: np.ndarray,
 ) -> np.ndarray:
     """Each row's log of the sum of exp(logit). Fills `products` for `decode`, unless empty."""
-    rows = len(hidden)
-    buffer, result = np.empty((CHUNK, rows), float32), np.full(rows, -np.inf)
+    rows, turned = len(hidden), hidden.T.copy()
+    cells, parts = np.empty((CHUNK, rows), float32), np.empty(rows, float32)
+    peaks, totals = np.full(rows, -np.inf, float32), np.zeros(rows)
     for start in range(first, last, CHUNK):
-        stop = min(start + CHUNK, last)
-        cells = products[start:stop] if len(products) else buffer[: stop - start]
-        np.dot(weights[start:stop], hidden.T, cells)
-        peaks, totals = np.full(rows, -np.inf, float32), np.zeros(rows, float32)
+        stop, earlier = min(start + CHUNK, last), peaks.copy()
+        multiply(weights[start:stop], turned, cells, False)
         for i, bias in enumerate(biases[start:stop]):
             for row in range(rows):
                 peaks[row] = max(peaks[row], cells[i, row] + bias)
+        parts.fill(0)
         for i, bias in enumerate(biases[start:stop]):
             for row in range(rows):
-                totals[row] += exp_negative(cells[i, row] + bias - peaks[row])
+                parts[row] += exp_negative(cells[i, row] + bias - peaks[row])
+                if len(products):
+                    products[start + i, row] = cells[i, row]
         for row in range(rows):
-            result[row] = np.logaddexp(result[row], peaks[row] + np.log(np.float64(totals[row])))
-    return result
+            totals[row] = totals[row] * exp_negative(earlier[row] - peaks[row]) + parts[row]
+    return peaks + np.log(totals)
 
 
-@kernel
+@helper
 def _cell(
     wrong: float32, tail: float32, margin: float32, scale: float32
 ) -> tuple[float32, float32]:
     """A cell's loss and its slope, from the logit of the wrong answer and exp(-|that|)."""
     miss = (ONE if wrong > 0 else tail) / (ONE + tail)
-    softplus = (ZERO if wrong < 0 else wrong) + log1p_unit(tail)
+    softplus = (ZERO if wrong < 0 else wrong) + cpu.log1p_unit(tail)
     scale = ZERO if miss <= margin else scale
     return scale * (LARGEST_CELL_LOSS if softplus > LARGEST_CELL_LOSS else softplus), scale * miss
 
 
-@kernel
+@helper
 def _marginal(
     cells: np.ndarray, bias: float32, ones: np.ndarray, margins: tuple, scratch: np.ndarray
 ) -> tuple[float32, float32]:
@@ -156,7 +160,7 @@ def _marginal(
     return loss, total
 
 
-@kernel
+@helper
 def _multinomial(
     cells: np.ndarray, bias: float32, ones: np.ndarray, lengths: np.ndarray, log_totals: np.ndarray
 ) -> tuple[float32, float32]:
@@ -194,15 +198,15 @@ def decode(
     rows, width = hidden.shape
     weights = state[0].reshape(len(biases), width)
     buffer, gradient = np.empty((CHUNK, rows), float32), np.empty((CHUNK, width), float32)
-    back, share = np.zeros((rows, width), float32), np.empty((rows, width), float32)
+    back, turned = np.zeros((rows, width), float32), hidden.T.copy()
     scratch = np.empty((2, rows), float32)
     loss = penalty = 0.0
     for start in range(first, last, CHUNK):
         stop = min(start + CHUNK, last)
         chunk = weights[start:stop]
-        cells = (
-            products[start:stop] if len(products) else np.dot(chunk, hidden.T, buffer[: len(chunk)])
-        )
+        cells = products[start:stop] if len(products) else buffer[: len(chunk)]
+        if not len(products):
+            multiply(chunk, turned, cells, False)
         for item in range(start, stop):
             column, ones = cells[item - start], places[starts[item] : starts[item + 1]]
             if len(totals):
@@ -212,9 +216,9 @@ def decode(
             else:
                 part, bias_gradient[item] = _marginal(column, biases[item], ones, margins, scratch)
             loss += np.float64(part)
-        _add_scaled(back.ravel(), ONE, np.dot(cells.T, chunk, share).ravel())
-        chunk_gradient = np.dot(cells, hidden, gradient[: len(chunk)])
-        penalty += update(state, start * width, chunk_gradient.ravel(), plan)
+        multiply(cells.T, chunk, back, True)
+        multiply(cells, hidden, gradient, False)
+        penalty += update(state, start * width, gradient[: len(chunk)].ravel(), plan)
     return back, loss, penalty
 
 
@@ -228,12 +232,15 @@ def best_unseen(
     k: int,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's k highest logits and their items. Seen items come last, as NaN."""
-    rows = len(hidden)
+    rows, width = hidden.shape
     best, items = np.full((rows, k), np.nan, float32), np.full((rows, k), -1)
     next_seen = indptr[:-1].copy()
     for start in range(0, len(weights), CHUNK):
         stop = min(start + CHUNK, len(weights))
-        costs, chunk_biases = np.dot(hidden, weights[start:stop].T), biases[start:stop]
+        turned, chunk_biases = np.empty((width, stop - start), float32), biases[start:stop]
+        costs = np.empty((rows, stop - start), float32)
+        transpose(weights[start:stop], turned)
+        multiply(hidden, turned, costs, False)
         for row in range(rows):
             for i in range(stop - start):
                 costs[row, i] = -(costs[row, i] + chunk_biases[i])

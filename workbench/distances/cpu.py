@@ -7,16 +7,16 @@ import numpy as np
 from workbench.distances import cpu_dtw, cpu_lockstep
 from workbench.distances.blocks import spans
 from workbench.distances.cpu_rescale import rescale
-from workbench.distances.cpu_vectors import transposer
 from workbench.distances.metrics import Batch, Metric
 from workbench.runtime import topk_cpu
 from workbench.runtime.cpu import run_parallel, thread_count, timed
+from workbench.runtime.cpu_vectors import transposer
 
 __all__ = ["distances", "nearest", "rescale"]
 
 _TILE_PAIRS = 1 << 20  # a tile is still in the last cache when it is mirrored or searched
 _LEAST_WORK = 1 << 22  # in samples compared; a smaller task is not worth a thread
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD = 3
 _FEW = 16  # series, too few to fill a vector
 
 

@@ -9,10 +9,10 @@ from functools import cache, partial
 import numpy as np
 from numba import from_dtype, types
 
-from workbench.distances import cpu_vectors as simd
-from workbench.distances.cpu_vectors import array, full, helper, kernel, load, minimum, store
 from workbench.distances.metrics import LONGEST_FLOAT32_PATH, Batch, Metric
+from workbench.runtime import cpu_vectors as simd
 from workbench.runtime.cpu import run_parallel
+from workbench.runtime.cpu_vectors import array, full, helper, kernel, load, minimum, store
 
 _ACROSS_BYTES = 128  # each cell waits for its left neighbour; four AVX2 registers hide the wait
 _BLOCK = 2048  # the side of the squares into which one long pair is cut

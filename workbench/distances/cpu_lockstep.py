@@ -11,18 +11,9 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from workbench.distances import cpu_vectors as simd
-from workbench.distances.cpu_vectors import (
-    array,
-    concatenate,
-    convert,
-    full,
-    helper,
-    kernel,
-    load,
-    store,
-)
 from workbench.distances.metrics import Batch, Metric
+from workbench.runtime import cpu_vectors as simd
+from workbench.runtime.cpu_vectors import array, concatenate, full, helper, kernel, load, store
 
 # Those after "chord" are sums of powers, which can overflow or underflow.
 _KINDS = ["cityblock", "chebyshev", "chord", "sqeuclidean", "euclidean", "minkowski"]
@@ -73,13 +64,14 @@ def _compile(kind: int, dtype: np.dtype) -> Callable:
                         total = _sum(kind, rows, steps, ahead, zero, p, one)
 
                         if length > depth:
-                            place, wide = i // _ROWS * panels + panel, convert(total, np.float64)
+                            place = i // _ROWS * panels + panel
+                            wide = simd.convert(total, np.float64)
                             if start:
                                 wide = _join(kind, load(carried, place, 0, wide), wide)
                             store(carried, place, 0, wide, 1)
                             if stop < length:
                                 continue
-                            total = convert(wide, real)
+                            total = simd.convert(wide, real)
 
                         if kind == _CHORD:
                             total = simd.minimum(total * 0.5, 2)

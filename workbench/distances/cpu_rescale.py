@@ -8,9 +8,9 @@ import numpy as np
 from numba import types
 
 from workbench.distances.cpu_dtw import lengths
-from workbench.distances.cpu_vectors import array, full, helper, kernel, load, store
 from workbench.distances.metrics import Batch, Rescale
 from workbench.runtime.cpu import run_parallel, timed
+from workbench.runtime.cpu_vectors import array, full, helper, kernel, load, store
 from workbench.runtime.topk_cpu import row_spans
 
 _LANES = 8

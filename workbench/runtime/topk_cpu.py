@@ -4,19 +4,17 @@ A row's running list is a heap with its worst entry at the end. A sorted list is
 finished list can take further candidates. An unfilled place holds NaN and index -1.
 """
 
-from typing import Any
-
 import numpy as np
 from numba import njit
 
 from workbench.runtime.cpu import run_parallel, thread_count, timed
+from workbench.runtime.cpu_vectors import helper
 
 _GROUP = 32  # candidates dismissed by one vectorised test
 _VALUES_PER_TASK = 1 << 18
-_INNER: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True}  # counts no references
 
 
-@njit(**_INNER)
+@helper
 def _precedes(value: float, index: int, other: float, other_index: int) -> bool:
     if value < other or value > other:
         return value < other
@@ -25,7 +23,7 @@ def _precedes(value: float, index: int, other: float, other_index: int) -> bool:
     return bool(np.uint64(index) < np.uint64(other_index))  # unsigned, so that -1 comes last
 
 
-@njit(**_INNER)
+@helper
 def _replace_worst(
     best: np.ndarray, indices: np.ndarray, size: int, value: float, index: int
 ) -> None:

@@ -1,34 +1,27 @@
 """The update rules on the CPU, and the other arithmetic that every model's CPU engine needs."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import scipy.linalg  # noqa: F401  (loads the BLAS that Numba calls, so that it can be limited)
 from numba import njit
+from numba.core.codegen import get_host_cpu_features
 from numpy import float32
-from threadpoolctl import ThreadpoolController
 
+from workbench.runtime.cpu_vectors import full, load, multiply_add, store
 from workbench.training.optimizers import SLOTS, Optimizer
 
 # Sums may be reordered, which lets loops vectorise, but NaN must survive to show divergence.
-kernel = njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+kernel = njit(nogil=True, cache=True, **_OPTIONS)
+_INNER: dict[str, Any] = {"_nrt": False, "forceinline": True}
+helper = njit(**_INNER, **_OPTIONS)  # counts no references, so must not make or return an array
 
 SGD, MOMENTUM, NESTEROV, ADAGRAD, RMSPROP, ADAM = range(len(SLOTS))
 ZERO, ONE = float32(0), float32(1)
 
-_blas_lock = threading.RLock()
-_blas = cache(ThreadpoolController)
-
-
-@contextmanager
-def serial_blas() -> Iterator[None]:
-    """For products made inside the thread pool, where BLAS's own threads would fight with ours."""
-    with _blas_lock, _blas().limit(limits=1, user_api="blas"):
-        yield
+# A product's tile is six rows of two registers. Its size has no effect on the result's bits.
+_LANES = 32 if "+avx512f" in get_host_cpu_features() else 16
+_DEPTH = 256  # of a panel, which stays in the level 1 cache
 
 
 class Update(NamedTuple):
@@ -57,10 +50,58 @@ def plan_update(optimizer: Optimizer, step: int, rows: int) -> Update:
     return Update(list(SLOTS).index(rule), *map(float32, [*numbers, 1 / (1 - mu1 ** (step + 1))]))
 
 
-@kernel
+@helper
 def _flushed(value: float32, least: float) -> float32:
     """Decay would lead unused weights and their state into subnormal numbers, which are slow."""
     return ZERO if abs(value) < float32(least) else value
+
+
+@kernel
+def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, add: bool) -> None:
+    """Writes or adds a @ b to the top of out. The rows of b and of out must be contiguous.
+
+    For operands that are in cache, where BLAS would lose time by copying both of them.
+    """
+    panel, edge = np.zeros((_DEPTH, _LANES), float32), np.zeros((len(a), _LANES), float32)
+    for start in range(0, len(b), _DEPTH):
+        steps, adding = panel[: len(b) - start], add or start > 0
+        for j in range(0, b.shape[1], _LANES):
+            _copy_lanes(b[start:, j:], steps)
+            if j + _LANES <= b.shape[1]:
+                _product(a, start, steps, out[:, j:], adding)
+            else:
+                _copy_lanes(out[:, j:], edge)
+                _product(a, start, steps, edge, adding)
+                _copy_lanes(edge, out[:, j:])
+
+
+@helper
+def _copy_lanes(source: np.ndarray, target: np.ndarray) -> None:
+    lanes = min(source.shape[1], target.shape[1])
+    for i in range(min(len(source), len(target))):
+        if lanes == _LANES:
+            store(target, i, 0, load(source, i, 0, full(ZERO, _LANES)), 1)
+        else:
+            for j in range(lanes):
+                target[i, j] = source[i, j]
+
+
+@helper
+def _product(a: np.ndarray, start: int, panel: np.ndarray, out: np.ndarray, add: bool) -> None:
+    zero, last = full(ZERO, _LANES), len(a) - 1
+    for i in range(0, len(a), 6):
+        i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        i4, i5 = min(i + 4, last), min(i + 5, last)
+        s0 = s1 = s2 = s3 = s4 = s5 = zero
+        for u in range(len(panel)):
+            step, t = load(panel, u, 0, zero), np.uint64(start + u)
+            s0, s1 = multiply_add(step, a[i, t], s0), multiply_add(step, a[i1, t], s1)
+            s2, s3 = multiply_add(step, a[i2, t], s2), multiply_add(step, a[i3, t], s3)
+            s4, s5 = multiply_add(step, a[i4, t], s4), multiply_add(step, a[i5, t], s5)
+        sums = s0, s1, s2, s3, s4, s5
+        for r in range(6):
+            if i + r <= last:
+                store(out, i + r, 0, sums[r] + load(out, i + r, 0, zero) if add else sums[r], 1)
 
 
 @kernel
@@ -105,18 +146,19 @@ def update(state: np.ndarray, start: int, g: np.ndarray, plan: Update) -> float:
     return float(0.5 * l2 * squares + l1 * sizes)
 
 
-@kernel
+@helper
 def exp_negative(x: float32) -> float32:
     """exp(x) for x <= 0, in a form that vectorises. Stops at exp(-40), clear of subnormals."""
     twos = (float32(-40) if x < float32(-40) else x) * float32(1 / np.log(2))
     nearest = np.rint(twos)
     r = (twos - nearest) * float32(np.log(2))
-    series = float32(1 / 24) + r * (float32(1 / 120) + r * float32(1 / 720))
-    series = ONE + r * (ONE + r * (float32(1 / 2) + r * (float32(1 / 6) + r * series)))
+    q = r * r  # Estrin's scheme, as the length of the chain is what takes the time
+    series = float32(1 / 24) + r * float32(1 / 120) + q * float32(1 / 720)
+    series = ONE + r + q * (float32(1 / 2) + r * float32(1 / 6) + q * series)
     return series * np.int32((nearest + float32(127)) * float32(2**23)).view(float32)
 
 
-@kernel
+@helper
 def log1p_unit(x: float32) -> float32:
     """log(1 + x) for x in [0, 1], in a form that vectorises: the series of 2 artanh(s)."""
     s = x / (float32(2) + x)
