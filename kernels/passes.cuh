@@ -8,7 +8,8 @@
 //
 // blockIdx.x is the own tile, and blockIdx.y splits the streamed ones. A hidden layer of several
 // CHUNKS has a block for each (blockIdx.z), which keeps that chunk of the gradient; to form the
-// logits it streams every chunk of both operands, its own last.
+// logits it goes through every chunk, its own last. Unless it has room and KEEPS_OWN, it streams
+// the chunks of its own tile too.
 #pragma once
 #include "autoencoder.cuh"
 
@@ -28,7 +29,7 @@ struct Stage {
 
 // What stream_tiles takes when it forms products: its stages, and then the own tiles.
 constexpr int PASS_SHARED_BYTES =
-    STAGES * sizeof(Stage) + (CHUNKS == 1 ? 1 : STAGES) * sizeof(Tile);
+    STAGES * sizeof(Stage) + (KEEPS_OWN ? CHUNKS : STAGES) * sizeof(Tile);
 
 struct Streamed {
   const Tile* tiles;
@@ -56,7 +57,9 @@ template <bool PRODUCT, typename Visit>
 __device__ inline void stream_tiles(const Tile* own_tiles, Streamed streamed, Visit visit) {
   constexpr int STEPS = PRODUCT ? CHUNKS : 1;  // for each tile
   Stage* const stages = dynamic_shared<Stage>();
-  Tile* const own = reinterpret_cast<Tile*>(stages + STAGES);  // one for each stage, if it changes
+  const auto own = [&](unsigned step) -> Tile& {
+    return reinterpret_cast<Tile*>(stages + STAGES)[step % (KEEPS_OWN ? CHUNKS : STAGES)];
+  };
   const unsigned first = blockIdx.y * streamed.count / gridDim.y;
   const unsigned steps = ((blockIdx.y + 1) * streamed.count / gridDim.y - first) * STEPS;
 
@@ -65,8 +68,8 @@ __device__ inline void stream_tiles(const Tile* own_tiles, Streamed streamed, Vi
       const int64 tile = first + step / STEPS;
       const unsigned chunk = STEPS == 1 ? blockIdx.z : (blockIdx.z + 1 + step) % CHUNKS;
       Stage& stage = stages[step % STAGES];
-      if (PRODUCT && (CHUNKS > 1 || step == 0))
-        copy_to_shared(own[step % STAGES], own_tiles[int64(blockIdx.x) * CHUNKS + chunk]);
+      if (PRODUCT && (!KEEPS_OWN || step < CHUNKS))
+        copy_to_shared(own(step), own_tiles[int64(blockIdx.x) * CHUNKS + chunk]);
       copy_to_shared(stage.tile, streamed.tiles[tile * CHUNKS + chunk]);
       copy_to_shared(stage.terms, streamed.terms[tile]);
       if (streamed.marks)
@@ -87,9 +90,7 @@ __device__ inline void stream_tiles(const Tile* own_tiles, Streamed streamed, Vi
       publish_to_tensor_cores();
       __syncthreads();  // this step's tiles have arrived, and everyone has left the previous ones
       if constexpr (STAGES > 1) copy_step(step + STAGES - 1);
-      if constexpr (PRODUCT)
-        multiply_transposed(cells, own[CHUNKS == 1 ? 0 : step % STAGES],
-                            stages[step % STAGES].tile);
+      if constexpr (PRODUCT) multiply_transposed(cells, own(step), stages[step % STAGES].tile);
     }
     visit(first + (step - 1) / STEPS, stages[(step - 1) % STAGES], cells);
   }
@@ -145,18 +146,12 @@ __device__ inline float logits_to_deltas(Block& cells, unsigned ones, const Stat
 }
 
 // Starts fetching what update_weights will read, in long runs, as memory prefers.
-__device__ inline void prefetch_weights(const State& state, const float* weights, int64 count) {
-  const int64 top = blockIdx.x * TILE + threadIdx.x / 32 * 16, width = state.width();
-  const int rows = min(16LL, state.items - top);
-  weights += top * width + blockIdx.z * WIDTH;
-  if (CHUNKS == 1) {
-    if (rows > 0 && lane_id() <= SLOTS)
-      prefetch_to_l2(weights + lane_id() * count, rows * width * 4);
-  } else if (lane_id() < rows) {
-    UNROLL for (int slot = 0; slot <= SLOTS; ++slot)
-      prefetch_to_l2(weights + slot * count + lane_id() * width,
-                     4 * min(int(width) - int(blockIdx.z) * WIDTH, WIDTH));
-  }
+__device__ inline void prefetch_weights(const State& state, const float* weights) {
+  const int top = blockIdx.x * TILE + threadIdx.x / 32 * 16, rows = min(16, state.items - top);
+  const int width = state.width(), first_unit = blockIdx.z * WIDTH;
+  weights += int64(top + lane_id()) * width + first_unit;
+  if (CHUNKS == 1 && lane_id() == 0 && rows > 0) prefetch_to_l2(weights, 4 * rows * width);
+  if (CHUNKS > 1 && lane_id() < rows) prefetch_to_l2(weights, 4 * min(width - first_unit, WIDTH));
 }
 
 // Updates this block's part of W1 or W2 (items x width, `count` floats to a slot of state), from
@@ -165,8 +160,8 @@ template <typename Updated>
 __device__ inline void update_weights(const Sums& gradient, float scale, const State& state,
                                       int batch, float* weights, int64 count, Totals* totals,
                                       Updated updated) {
-  constexpr int IN_FLIGHT = SLOTS == 0 ? 8 : 4;
-  prefetch_weights(state, weights, count);
+  constexpr int IN_FLIGHT = 8;
+  if constexpr (SLOTS == 0) prefetch_weights(state, weights);  // with state, it overfills the cache
   Update update(state.optimizer, state.step + batch + 1);
   const int width = state.width(), first_unit = blockIdx.z * WIDTH + Sums::column(0);
   float* const corner = weights + own_line() * width + first_unit;

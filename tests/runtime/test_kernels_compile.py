@@ -21,7 +21,7 @@ def pairwise(tiling, **defines):
 
 
 LAYOUT = {"CHUNKS": 1, "WIDTH": 64, "PARTS": 1, "RULE": "SGD"}
-PASS = LAYOUT | {"STAGES": 2, "RESIDENT": 2, "MULTINOMIAL": 0, "WEIGHTED": 0}
+PASS = LAYOUT | {"STAGES": 2, "KEEPS_OWN": 1, "RESIDENT": 2, "MULTINOMIAL": 0, "WEIGHTED": 0}
 BUILDS = {
     "combine.cu": [{"REAL": "float", "METRIC": "MINKOWSKI"}],
     "condense.cu": [{"REAL": "double"}],
@@ -31,7 +31,10 @@ BUILDS = {
         {"REAL": "float", "CELL": "double", "CHANNELS": 0, "BANDED": 1, "LANES": 128, "WIDTH": 4},
     ],
     "hidden.cu": [LAYOUT | {"TANH": 1}],
-    "hidden_gradient.cu": [PASS, PASS | {"MULTINOMIAL": 1, "CHUNKS": 2, "STAGES": 1}],
+    "hidden_gradient.cu": [
+        PASS,
+        PASS | {"MULTINOMIAL": 1, "CHUNKS": 2, "KEEPS_OWN": 0, "STAGES": 1},
+    ],
     "output.cu": [PASS],
     "pairwise.cu": [
         pairwise(cuda_plans.LARGE, METRIC="CITYBLOCK"),

@@ -18,7 +18,7 @@ from workbench.training.optimizers import Optimizer
 LARGEST_WEIGHT = 1023  # of W2, whose float16 copy is scaled by 64
 RANKING_BYTES = 1 << 29  # of scratch memory for prediction
 
-_GRAPH_STEPS = (32, 4)  # even, so that a graph leaves the alternating arrays as it found them
+_GRAPH_STEPS = (16, 2)  # even, so that a graph leaves the alternating arrays as it found them
 _THREADS = 256
 _TASK_WORDS = 8  # struct Task of hidden.cu
 
@@ -63,7 +63,7 @@ class CudaEngine:
         self._kernels = kernels = Kernels(gpu, settings, optimizer.rule)
         self._stream = stream = gpu.default_stream
         self._snapshots: dict[str, list[DeviceArray]] = {}
-        self._graphs: dict[tuple[int, int], Graph] = {}
+        self._graphs: dict[int, Graph] = {}
         self._parity = 0
         items, width, size = settings.items, kernels.width, settings.batch_size
         with gpu:
@@ -128,16 +128,17 @@ class CudaEngine:
         state = pack_state(self.settings, place, optimizer, self._noise_key, self._longest_row)
         with self.gpu:
             stream.upload(np.frombuffer(state, np.uint8), self._state)
-            for steps in _GRAPH_STEPS:
-                for _ in range(count // steps):
-                    if (steps, self._parity) not in self._graphs:
-                        graph = Graph(self.gpu, partial(self._steps, steps))
-                        self._graphs[steps, self._parity] = graph
-                    self._graphs[steps, self._parity].replay(stream)
-                count %= steps
-            if count:
-                self._steps(count, stream, stream)
-                self._parity ^= count % 2
+            while count:
+                # Graphs start from parity 0 only, which halves the number to be recorded.
+                steps = 1 if self._parity else next(n for n in (*_GRAPH_STEPS, 1) if n <= count)
+                if steps == 1:
+                    self._steps(1, stream, stream)
+                    self._parity ^= 1
+                else:
+                    if steps not in self._graphs:
+                        self._graphs[steps] = Graph(self.gpu, partial(self._steps, steps))
+                    self._graphs[steps].replay(stream)
+                count -= steps
 
     def collect(self) -> tuple[float, float]:
         with self.gpu:
@@ -163,11 +164,10 @@ class CudaEngine:
                     smallest(stream, costs, lists, indices=indices)
                 else:
                     smallest(stream, self._costs(batch, rows, batch.marks), lists)
-            items = stream.empty(best.values.shape, np.int32)
-            arguments = (*best, items, items.size, self.settings.loss == "multinomial")
+            count, multinomial = best.values.size, self.settings.loss == "multinomial"
             score = self._kernels.output("score_ranking")
-            score(stream, (ceil_div(items.size, _THREADS),), _THREADS, *arguments)
-            return stream.download(items), stream.download(best.values)
+            score(stream, (ceil_div(count, _THREADS),), _THREADS, *best, count, multinomial)
+            return stream.download(best.indices), stream.download(best.values)
 
     def _steps(self, count: int, main: Stream, side: Stream) -> None:
         self._plan(main, self._state, count, self._rows, self._batches[0], self._tasks)

@@ -33,6 +33,15 @@ class Operand(NamedTuple):
         return len(self.terms) // TILE
 
 
+class _Schedule(NamedTuple):
+    """How a pass uses a multiprocessor."""
+
+    stages: int
+    keeps_own: bool
+    resident: int  # blocks, which caps the registers
+    shared: int  # bytes for each
+
+
 class Kernels:
     def __init__(self, gpu: Gpu, settings: Settings, rule: str) -> None:
         self.gpu, self.settings, self._rule = gpu, settings, rule.upper()
@@ -55,20 +64,16 @@ class Kernels:
 
     def splits(self, row_tiles: int) -> int:
         """Among how many blocks the items are split, so that a batch of rows fills the card."""
-        _, resident, _ = self._schedule("hidden_gradient")
-        most = max(1, self.gpu.multiprocessors * resident // (row_tiles * self.chunks))
+        one_each = self.gpu.multiprocessors // (row_tiles * self.chunks)
+        two_each = 2 * self.gpu.multiprocessors // (row_tiles * self.chunks)
+        # Each split leaves a share to add up, so a second block needs a dozen tiles to pay.
+        most = max(1, one_each, min(two_each, self.item_tiles // 12))
         return ceil_div(self.item_tiles, ceil_div(self.item_tiles, most))
 
     def hidden(self, name: str) -> Launcher:
         """A kernel of hidden.cu."""
         tanh = self.settings.activation == "tanh"
-        return self.gpu.kernel(
-            "hidden.cu",
-            name,
-            **self._layout,
-            RULE="SGD",
-            TANH=tanh,
-        )
+        return self.gpu.kernel("hidden.cu", name, **self._layout, RULE="SGD", TANH=tanh)
 
     def output(self, name: str) -> Launcher:
         """A kernel of output.cu."""
@@ -80,16 +85,16 @@ class Kernels:
         """Launches a pass of passes.cuh, with room for a list of k for each row."""
         trains = name in _TRAINING_PASSES
         file, schedule = (f"{name}.cu", name) if trains else ("output.cu", "normalise")
-        shared = self._schedule(schedule)[2] + (_list_bytes(k) if k else 0)
+        shared = self._schedule(schedule).shared + (_list_bytes(k) if k else 0)
         self._dense(file, name, schedule)(stream, grid, 128, *arguments, shared=shared)
 
     def has_room_for_lists(self, k: int) -> bool:
-        return self._schedule("normalise")[2] + _list_bytes(k) <= self.gpu.shared_bytes
+        return self._schedule("normalise").shared + _list_bytes(k) <= self.gpu.shared_bytes
 
     def _dense(self, file: str, name: str, schedule: str) -> Launcher:
         """Each file gets only the settings that it reads, so that others cause no new build."""
         s = self.settings
-        stages, resident, _ = self._schedule(schedule)
+        stages, keeps_own, resident, _ = self._schedule(schedule)
         has_loss = name in ("hidden_gradient", "update_decoder")
         weighted = (s.one_target, s.zero_target) != (1, 0) or s.one_scale != s.zero_scale
         return self.gpu.kernel(
@@ -97,29 +102,28 @@ class Kernels:
             name,
             **self._layout,
             STAGES=stages,
+            KEEPS_OWN=keeps_own,
             RESIDENT=resident,
             RULE=self._rule if name.startswith("update") else "SGD",
             MULTINOMIAL=has_loss and s.loss == "multinomial",
             WEIGHTED=has_loss and s.loss == "marginal" and weighted,
         )
 
-    def _schedule(self, name: str) -> tuple[int, int, int]:
-        """A pass's stages, its blocks on a multiprocessor, and the shared memory of each."""
+    def _schedule(self, name: str) -> _Schedule:
         light = self.chunk_width <= 128 and self._parts == 1
-        most = 4 if light else 2
-        if name == "hidden_gradient":  # every further block leaves a further share to add up
-            most = 2
-        elif name == "update_decoder" and self._rule != "SGD":  # the optimiser's state needs room
-            most = min(most, 3)
+        needs_registers = name.startswith("update") and self._rule != "SGD"  # for its state
+        most = 4 if light and not needs_registers and name != "hidden_gradient" else 2
+        depths = (3, 2, 1) if name == "hidden_gradient" else (2, 1)
 
-        def with_stages(stages: int) -> tuple[int, int, int]:
-            own = 0 if name == "update_encoder" else 1 if self.chunks == 1 else stages
+        def fit(stages: int, keeps_own: bool) -> _Schedule:
+            own = 0 if name == "update_encoder" else self.chunks if keeps_own else stages
             shared = stages * (self._tile_bytes + _STAGE_EXTRAS) + own * self._tile_bytes
             resident = (self.gpu.shared_bytes + _RESERVED) // (shared + _RESERVED)
-            return stages, min(resident, most), shared
+            return _Schedule(stages, keeps_own, min(resident, most), shared)
 
-        # A second block hides more than a second stage does.
-        return max(map(with_stages, (2, 1)), key=lambda schedule: min(schedule[1], 2))
+        # A second block gains more than keeping the own tile, and that more than a second stage.
+        choices = [fit(stages, keeps_own) for keeps_own in (True, False) for stages in depths]
+        return max(choices, key=lambda schedule: min(schedule.resident, 2))
 
 
 def _list_bytes(k: int) -> int:

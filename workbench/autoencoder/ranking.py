@@ -9,7 +9,6 @@ import pandas as pd
 from scipy.sparse import csr_array
 
 from workbench.autoencoder.rows import Rows, as_rows, with_ones
-from workbench.runtime.cpu import run_parallel
 from workbench.runtime.topk_cpu import smallest
 from workbench.training.checks import whole
 from workbench.training.cpu import kernel
@@ -47,17 +46,15 @@ class Recommender(ABC):
             items, scores = np.empty((0, k), np.int32), np.empty((0, k), np.float32)
         listed = slice(None) if (items[:, -1] >= 0).all() else items.ravel() >= 0
         positions = items.ravel()[listed]
-        makers = {
-            "user": lambda: rows.user_ids.repeat(k)[listed],
-            "rank": lambda: np.tile(np.arange(1, k + 1), len(items))[listed],
-            "item": lambda: rows.item_ids.take(positions),
-            "score": lambda: scores.ravel()[listed],
+        columns = {
+            "user": rows.user_ids.repeat(k)[listed],
+            "rank": np.tile(np.arange(1, k + 1, dtype=np.int32), len(items))[listed],
+            "item": rows.item_ids.array.take(positions),
+            "score": scores.ravel()[listed],
         }
-        if (titles := rows.titles) is not None:
-            makers["title"] = lambda: titles.reindex(rows.items).array.take(positions)
-        # Filling fresh memory takes longer than a GPU takes to rank, so the cores share it.
-        columns = run_parallel(lambda make: make(), makers.values())
-        return pd.DataFrame(dict(zip(makers, columns, strict=True)), copy=False)
+        if rows.titles is not None:
+            columns["title"] = rows.titles.reindex(rows.items).array.take(positions)
+        return pd.DataFrame(columns, copy=False)
 
 
 class Scorer(Recommender):
