@@ -67,7 +67,9 @@ class Kernels:
         one_each = self.gpu.multiprocessors // (row_tiles * self.chunks)
         two_each = 2 * self.gpu.multiprocessors // (row_tiles * self.chunks)
         # Each split leaves a share to add up, so a second block needs a dozen tiles to pay.
-        most = max(1, one_each, min(two_each, self.item_tiles // 12))
+        # But an update with state needs a whole multiprocessor, so this pass had best be brief.
+        worth_it = self.item_tiles // 12 if self._rule == "SGD" else two_each
+        most = max(1, one_each, min(two_each, worth_it))
         return ceil_div(self.item_tiles, ceil_div(self.item_tiles, most))
 
     def hidden(self, name: str) -> Launcher:
@@ -113,7 +115,7 @@ class Kernels:
         light = self.chunk_width <= 128 and self._parts == 1
         needs_registers = name.startswith("update") and self._rule != "SGD"  # for its state
         most = 4 if light and not needs_registers and name != "hidden_gradient" else 2
-        depths = (3, 2, 1) if name == "hidden_gradient" else (2, 1)
+        depths = (3, 2, 1) if name == "hidden_gradient" and self._rule == "SGD" else (2, 1)
 
         def fit(stages: int, keeps_own: bool) -> _Schedule:
             own = 0 if name == "update_encoder" else self.chunks if keeps_own else stages
