@@ -43,10 +43,10 @@ def stop_after(monkeypatch):
 
 @pytest.fixture
 def assert_same_run():
-    """The CPU repeats a run bit for bit. A GPU adds in an order that may vary."""
+    """One device repeats a run bit for bit. Two differ by rounding."""
 
     def check(model, expected):
-        exact = model.device.name == expected.device.name == "cpu"
+        exact = model.device.name == expected.device.name
         close = {"atol": 0 if exact else 1e-4, "rtol": 0, "equal_nan": False}
         for name, value in expected.get_parameters().items():
             np.testing.assert_allclose(model.get_parameters()[name], value, **close, err_msg=name)
