@@ -10,8 +10,8 @@ from scipy.sparse import csr_array
 from scipy.special import expit
 
 from workbench.autoencoder import cpu_kernels as kernels
-from workbench.autoencoder.rows import with_ones
 from workbench.autoencoder.settings import Settings
+from workbench.io.interactions import with_ones
 from workbench.runtime.cpu import run_parallel, thread_count, timed
 from workbench.training import Optimizer
 from workbench.training.cpu import ONE, Update, plan_update, update

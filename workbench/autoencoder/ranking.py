@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from workbench.autoencoder.rows import Rows, as_rows, with_ones
+from workbench.autoencoder.rows import Rows, as_rows
+from workbench.io.interactions import with_ones
 from workbench.runtime.topk_cpu import smallest
 from workbench.training.checks import whole
 from workbench.training.cpu import kernel

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array, issparse
 
-from workbench.io import Interactions
+from workbench.io.interactions import Interactions, canonical
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Rows:
         matrix = self.matrix @ _matching("item", self.items, items)
         if lost := self.matrix.nnz - matrix.nnz:
             warnings.warn(f"{lost:,} interactions with unknown items are left out", stacklevel=4)
-        return replace(self, matrix=_canonical(matrix), items=items)
+        return replace(self, matrix=_checked(matrix), items=items)
 
     def beside(self, other: "Rows") -> "Rows":
         """These interactions, laid out in the rows and columns of `other`."""
@@ -51,7 +51,7 @@ class Rows:
         matrix = _matching("user", self.users, other.users).T @ rows.matrix
         if lost := rows.matrix.nnz - matrix.nnz:
             warnings.warn(f"{lost:,} interactions of unknown users are left out", stacklevel=4)
-        return replace(rows, matrix=_canonical(matrix), users=other.users)
+        return replace(rows, matrix=_checked(matrix), users=other.users)
 
     def select(self, users: Any) -> "Rows":
         wanted = pd.Index(list(users) if pd.api.types.is_list_like(users) else [users])
@@ -71,10 +71,10 @@ def as_rows(data: Any) -> Rows:
         )
     if data.ndim != 2:
         raise ValueError(f"expected a users x items matrix, not shape {data.shape}")
-    return Rows(_canonical(data))
+    return Rows(_checked(data))
 
 
-def _canonical(data: Any) -> csr_array:
+def _checked(data: Any) -> csr_array:
     """Any positive value is an interaction. A matrix that is in order already is not copied."""
     matrix = csr_array(data)
     matrix.check_format()
@@ -83,18 +83,7 @@ def _canonical(data: Any) -> csr_array:
     least = matrix.data.min() if matrix.nnz else 1
     if not least >= 0:
         raise ValueError(f"interactions must be positive numbers, but the matrix holds {least}")
-    if least == 0 or not matrix.has_canonical_format:
-        matrix = matrix.astype(bool)  # a copy, in which duplicates cannot add up to an overflow
-        matrix.eliminate_zeros()
-        matrix.sum_duplicates()
-    matrix.indices = np.ascontiguousarray(matrix.indices, np.int32)
-    matrix.indptr = np.ascontiguousarray(matrix.indptr, np.int32)
-    return matrix
-
-
-def with_ones(matrix: csr_array) -> csr_array:
-    ones = np.ones(matrix.nnz, np.float32)
-    return csr_array((ones, matrix.indices, matrix.indptr), shape=matrix.shape)
+    return canonical(matrix, has_zeros=least == 0)
 
 
 def _matching(kind: str, ids: pd.Index, known: pd.Index) -> csr_array:

@@ -26,13 +26,7 @@ class Interactions:
         given = sparse.csr_array(matrix)
         if not np.isfinite(given.data).all():
             raise ValueError("the matrix holds NaN or infinity; use 0 for no interaction")
-        if not (given.has_canonical_format and given.data.all()):
-            given = given.astype(bool, copy=True)
-            given.sum_duplicates()
-            given.eliminate_zeros()
-        indices, indptr = (np.asarray(part, np.int32) for part in (given.indices, given.indptr))
-        ones = np.ones(given.nnz, np.float32)
-        self.matrix = sparse.csr_array((ones, indices, indptr), shape=given.shape)
+        self.matrix = with_ones(canonical(given, has_zeros=not given.data.all()))
         self.users = _index(users, given.shape[0], "user")
         self.items = _index(items, given.shape[1], "item")
         self.titles = titles
@@ -115,6 +109,22 @@ class Interactions:
 
 
 GivenAndScored = tuple[Interactions, Interactions]
+
+
+def canonical(matrix: sparse.csr_array, *, has_zeros: bool) -> sparse.csr_array:
+    """With sorted int32 indices, and no zeros or repeats. One that is so already is not copied."""
+    if has_zeros or not matrix.has_canonical_format:
+        matrix = matrix.astype(bool, copy=True)  # in which repeats cannot add up to an overflow
+        matrix.eliminate_zeros()
+        matrix.sum_duplicates()
+    matrix.indices = np.ascontiguousarray(matrix.indices, np.int32)
+    matrix.indptr = np.ascontiguousarray(matrix.indptr, np.int32)
+    return matrix
+
+
+def with_ones(matrix: sparse.csr_array) -> sparse.csr_array:
+    ones = np.ones(matrix.nnz, np.float32)
+    return sparse.csr_array((ones, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
 def _index(ids: ArrayLike | None, size: int, name: str) -> pd.Index:
