@@ -76,3 +76,10 @@ def test_bad_arguments(data):
         wb.Interactions(np.eye(2), ["a", "a"])
     with pytest.raises(ValueError, match="NaN"):
         wb.Interactions(np.array([[np.nan]]))
+
+
+def test_a_wrapped_matrix_is_checked_like_a_bare_one():
+    with pytest.raises(ValueError, match="positive"):
+        wb.Interactions(np.array([[1, -1]]))  # a dislike must not count as a like
+    with pytest.raises(ValueError, match="< 30"):
+        wb.Interactions(sparse.csr_array(([1], [30], [0, 1]), shape=(1, 30)))

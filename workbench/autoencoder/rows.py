@@ -39,7 +39,7 @@ class Rows:
         matrix = self.matrix @ _matching("item", self.items, items)
         if lost := self.matrix.nnz - matrix.nnz:
             warnings.warn(f"{lost:,} interactions with unknown items are left out", stacklevel=4)
-        return replace(self, matrix=_checked(matrix), items=items)
+        return replace(self, matrix=canonical(matrix), items=items)
 
     def beside(self, other: "Rows") -> "Rows":
         """These interactions, laid out in the rows and columns of `other`."""
@@ -51,7 +51,7 @@ class Rows:
         matrix = _matching("user", self.users, other.users).T @ rows.matrix
         if lost := rows.matrix.nnz - matrix.nnz:
             warnings.warn(f"{lost:,} interactions of unknown users are left out", stacklevel=4)
-        return replace(rows, matrix=_checked(matrix), users=other.users)
+        return replace(rows, matrix=canonical(matrix), users=other.users)
 
     def select(self, users: Any) -> "Rows":
         wanted = pd.Index(list(users) if pd.api.types.is_list_like(users) else [users])
@@ -71,19 +71,7 @@ def as_rows(data: Any) -> Rows:
         )
     if data.ndim != 2:
         raise ValueError(f"expected a users x items matrix, not shape {data.shape}")
-    return Rows(_checked(data))
-
-
-def _checked(data: Any) -> csr_array:
-    """Any positive value is an interaction. A matrix that is in order already is not copied."""
-    matrix = csr_array(data)
-    matrix.check_format()
-    if max(matrix.nnz, *matrix.shape) >= 2**31:
-        raise ValueError("a matrix must have fewer than 2^31 rows, columns and entries")
-    least = matrix.data.min() if matrix.nnz else 1
-    if not least >= 0:
-        raise ValueError(f"interactions must be positive numbers, but the matrix holds {least}")
-    return canonical(matrix, has_zeros=least == 0)
+    return Rows(canonical(data))
 
 
 def _matching(kind: str, ids: pd.Index, known: pd.Index) -> csr_array:

@@ -12,7 +12,7 @@ from scipy import sparse
 class Interactions:
     """A users x items matrix of ones, with the id of every row and column.
 
-    `matrix` is canonical CSR: float32, sorted indices, no repeats. Any nonzero entry of the
+    `matrix` is canonical CSR: float32, sorted indices, no repeats. Any positive entry of the
     matrix given counts as one interaction. `titles`, if known, is a Series indexed by item id.
     """
 
@@ -26,7 +26,7 @@ class Interactions:
         given = sparse.csr_array(matrix)
         if not np.isfinite(given.data).all():
             raise ValueError("the matrix holds NaN or infinity; use 0 for no interaction")
-        self.matrix = with_ones(canonical(given, has_zeros=not given.data.all()))
+        self.matrix = with_ones(canonical(given))
         self.users = _index(users, given.shape[0], "user")
         self.items = _index(items, given.shape[1], "item")
         self.titles = titles
@@ -111,9 +111,16 @@ class Interactions:
 GivenAndScored = tuple[Interactions, Interactions]
 
 
-def canonical(matrix: sparse.csr_array, *, has_zeros: bool) -> sparse.csr_array:
-    """With sorted int32 indices, and no zeros or repeats. One that is so already is not copied."""
-    if has_zeros or not matrix.has_canonical_format:
+def canonical(data: Any) -> sparse.csr_array:
+    """Checked, with sorted int32 indices and no zeros or repeats. Copies only if it must."""
+    matrix = sparse.csr_array(data)
+    matrix.check_format()
+    if max(matrix.nnz, *matrix.shape) >= 2**31:
+        raise ValueError("a matrix must have fewer than 2^31 rows, columns and entries")
+    least = matrix.data.min() if matrix.nnz else 1
+    if not least >= 0:
+        raise ValueError(f"interactions must be positive numbers, but the matrix holds {least}")
+    if least == 0 or not matrix.has_canonical_format:
         matrix = matrix.astype(bool, copy=True)  # in which repeats cannot add up to an overflow
         matrix.eliminate_zeros()
         matrix.sum_duplicates()
