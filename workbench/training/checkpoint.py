@@ -7,14 +7,13 @@ of the file, so reading one takes memory in proportion to that length, whatever 
 import json
 import os
 from dataclasses import asdict
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
+from workbench.files import write_atomically
 from workbench.training.optimizers import OPTIMIZERS, Optimizer
 
 FORMAT = "workbench"
@@ -25,20 +24,11 @@ Arrays = dict[str, np.ndarray]
 
 def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arrays) -> None:
     """Replaces the file in one step: a crash leaves the old checkpoint or the new one."""
-    path = Path(path).resolve()
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {path}: its folder does not exist")
     text = json.dumps(description, default=_encode)
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     content = save(arrays, {"format": FORMAT, "version": VERSION, "description": text})
-    with TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+    write_atomically(path, [content])
 
 
 def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
