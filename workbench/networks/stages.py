@@ -1,0 +1,89 @@
+"""What a network's engine is built from, and what it must do."""
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from workbench.networks.geometry import Geometry
+from workbench.training.engine import Engine
+
+
+class Filters(NamedTuple):
+    """A local, convolutional or dense layer, whose parameters are f"W{name}" and f"b{name}"."""
+
+    name: str
+    layer: Geometry
+    activation: str
+    bias: bool
+    trainable: bool
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        bias = {f"b{self.name}": self.layer.bias_shape} if self.bias else {}
+        return {f"W{self.name}": self.layer.weight_shape} | bias
+
+
+class Pool(NamedTuple):
+    """Pixels outside the image never win or count. A tie goes to the first in row order."""
+
+    layer: Geometry
+    maximum: bool
+
+
+class Drop(NamedTuple):
+    """Value v of data row r stays in stage s, and is divided by 1 - probability, if
+
+    mix(mix(noise_key + r) + (v + (s << 24)) * 0x9e3779b9) >= floor(probability * 2^32),
+    where mix is the 32-bit finaliser of MurmurHash3.
+    """
+
+    shape: tuple[int, int, int]
+    probability: float
+
+
+Stage = Filters | Pool | Drop
+
+
+class Schedule(NamedTuple):
+    """A factor on each finished step, so that momentum remembers gradients, as in Darknet."""
+
+    burn_in: int = 0
+    power: float = 4
+    period: int = 0
+    period_scale: float = 1
+    steps: tuple[int, ...] = ()
+    scales: tuple[float, ...] = ()
+
+    def factor(self, update: int) -> float:
+        """Updates count from 1."""
+        if update < self.burn_in:
+            return (update / self.burn_in) ** self.power
+        passed = math.prod(x for step, x in zip(self.steps, self.scales) if step <= update)
+        return passed * self.period_scale ** (update // self.period if self.period else 0)
+
+
+class Blueprint(NamedTuple):
+    stages: tuple[Stage, ...]
+    input_shape: tuple[int, int, int]
+    outputs: int
+    loss: str  # "softmax", or "squared": half the sum of a row's squared errors
+    precision: str
+    batch_size: int
+    schedule: Schedule
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of every parameter, frozen or not."""
+        layers = [stage for stage in self.stages if isinstance(stage, Filters)]
+        return {name: shape for stage in layers for name, shape in stage.shapes.items()}
+
+
+class NetworkEngine(Engine, Protocol):
+    """X is (n, C, H, W), contiguous float32, on the host or on the engine's GPU."""
+
+    def bind(self, X: Any, targets: np.ndarray) -> None:
+        """Targets are int32 class numbers for softmax, else float32 (n, outputs)."""
+
+    def outputs(self, X: Any) -> Any:
+        """The last stage's values, (n, outputs), with no dropout, where X lies."""
