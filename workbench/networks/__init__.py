@@ -1,0 +1,1 @@
+"""Locally connected layers, and the networks made of them."""
