@@ -21,7 +21,7 @@ _BLOCK = 2048  # the side of the squares into which one long pair is cut
 def fill(x: Batch, y: Batch, metric: Metric, out: np.ndarray, threaded: bool) -> None:
     x_lengths, y_lengths = lengths(x), lengths(y)
     defined = _defined(x, y)
-    short = x_lengths[:, None] <= LONGEST_FLOAT32_PATH - y_lengths
+    short = x_lengths[:, None] + y_lengths <= LONGEST_FLOAT32_PATH - x.values.shape[1]
     out.fill(np.nan)
 
     def alone(i: int, j: int, scale: np.floating) -> np.floating:
