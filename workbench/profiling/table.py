@@ -1,12 +1,20 @@
 """A profile: a row per kernel, copy or API call, shown as nvprof shows it."""
 
+from collections.abc import Iterable
 from html import escape
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
 
+import numpy as np
 import pandas as pd
+
+from workbench.profiling.names import short_name
 
 SECTIONS = {"gpu": "GPU activities", "cpu": "CPU kernels", "api": "API calls"}
 EVENT_COLUMNS = ["section", "name", "ns"]
 COLUMNS = ["section", "name", "share", "total_s", "calls", "avg_s", "min_s", "max_s"]
+FORMULA_STARTS = "=+-@\t\r'"  # a spreadsheet runs such a cell, unless an apostrophe comes first
 
 _LINE = "{:>16}  {:>7}  {:>8}  {:>8}  {:>8}  {:>8}  {:>8}  {}"
 _STYLE = (
@@ -17,6 +25,8 @@ _STYLE = (
 
 def format_time(seconds: float) -> str:
     """As nvprof writes it: cut to whole nanoseconds, the unit chosen before rounding."""
+    if np.isnan(seconds):
+        return "-"
     ns = int(round(seconds * 1e9, 3))
     if ns < 10**3:
         return f"{ns}ns"
@@ -27,29 +37,76 @@ def format_time(seconds: float) -> str:
     return f"{ns / 1e9:#.6g}s" if ns < 10**12 else f"{ns / 1e9:.1e}s"
 
 
-def summarize(events: pd.DataFrame) -> pd.DataFrame:
-    """From a row per event to a row per name, the dearest first."""
-    durations = events.astype({"ns": "int64"}).groupby(["section", "name"], observed=True).ns
+def format_bytes(count: float) -> str:
+    power = min(int(np.log10(max(count, 1))) // 3, 4)
+    return f"{count / 1000**power:.4g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def summarize(events: pd.DataFrame, by: str = "section") -> pd.DataFrame:
+    """From a row per event to a row per name."""
+    ns = events.ns if "ns" in events else events.end_ns - events.start_ns
+    durations = ns.astype("int64").groupby([events[by], events["name"]], observed=True)
     rows = durations.agg(total_s="sum", avg_s="mean", min_s="min", max_s="max") / 1e9
-    rows = rows.assign(calls=durations.size()).reset_index().astype({"section": str, "name": str})
-    rows["share"] = (rows.total_s / rows.groupby("section").total_s.transform("sum")).fillna(0.0)
-    rows["place"] = rows.section.map(list(SECTIONS).index)
-    rows = rows.sort_values(["place", "total_s"], ascending=[True, False], ignore_index=True)
-    return rows[COLUMNS]
+    return rows.assign(calls=durations.size()).reset_index().astype({by: str, "name": str})
+
+
+def idle_gaps(events: pd.DataFrame) -> np.ndarray:
+    """The seconds of each stretch, between the first event and the last, in which none ran."""
+    gaps = np.sort(events.start_ns)[1:] - np.sort(events.end_ns)[:-1]
+    return gaps[gaps > 0] / 1e9
 
 
 class Profile:
-    """What `wb.profile()` recorded. `notes` holds what a reader of the table should know."""
+    """Where the time went. Made from summary rows, or empty until `fill` gives it events.
 
-    def __init__(self, rows: pd.DataFrame | None = None) -> None:
+    `events` has a row per event: section, name, start_ns, end_ns and, where known, device, stream,
+    thread, bytes, grid_x/y/z, block_x/y/z, registers, shared_bytes and range. `note` says why a
+    profile is empty; `notes` holds all that a reader of the table should know.
+    """
+
+    def __init__(
+        self,
+        rows: pd.DataFrame | None = None,
+        *,
+        source: str = "",
+        note: str = "",
+        notes: Iterable[str] = (),
+    ) -> None:
         self.rows = rows
-        self.notes: list[str] = []
+        self.events: pd.DataFrame | None = None
+        self.wall_s: float | None = None
+        self.dropped = 0
+        self.source, self.note = source, note
+        self.notes = [*filter(None, [note, *notes])]
+
+    def fill(
+        self,
+        events: pd.DataFrame,
+        *,
+        wall_s: float | None = None,
+        dropped: int = 0,
+        source: str = "",
+        note: str = "",
+        notes: Iterable[str] = (),
+    ) -> Self:
+        """Ends a capture. `note` and the count of dropped records join `notes` here."""
+        self.rows, self.events = summarize(events), events
+        self.wall_s, self.dropped, self.source, self.note = wall_s, dropped, source, note
+        lost = dropped and f"{dropped:,} records were dropped or unfinished: totals are too low."
+        self.notes += filter(None, [note, lost, *notes])
+        return self
 
     def to_frame(self) -> pd.DataFrame:
         """Every row, in seconds. `share` is of its section's total: gpu, cpu or api."""
         if self.rows is None:
             raise RuntimeError("The profile is not finished: read it after the `with` block.")
-        return self.rows.copy()
+        totals = self.rows.groupby("section").total_s.transform("sum")
+        rows = self.rows.assign(
+            share=(self.rows.total_s / totals).fillna(0.0),
+            place=self.rows.section.map(list(SECTIONS).index),
+        )
+        rows = rows.sort_values(["place", "total_s"], ascending=[True, False], ignore_index=True)
+        return rows[COLUMNS]
 
     @property
     def kernels(self) -> pd.DataFrame:
@@ -61,35 +118,127 @@ class Profile:
         """Host time inside CUDA calls. It overlaps GPU time, so never add the two."""
         return self.to_frame().query("section == 'api'").reset_index(drop=True)
 
+    def gpu_events(self, *columns: str) -> pd.DataFrame:
+        """The GPU's events, with times and these columns; none if the profile lacks any of them."""
+        wanted = ["name", "start_ns", "end_ns", *columns]
+        if self.events is None or not set(wanted) <= set(self.events):
+            return pd.DataFrame(columns=wanted, dtype="int64")
+        return self.events.loc[self.events.section == "gpu", wanted]
+
+    @property
+    def busy_s(self) -> float | None:
+        """The time for which a GPU was at work, overlaps counted once. It needs timestamps."""
+        events = self.gpu_events()
+        if events.empty:
+            return None
+        return float((events.end_ns.max() - events.start_ns.min()) / 1e9 - idle_gaps(events).sum())
+
+    @property
+    def launches(self) -> pd.DataFrame:
+        """A row per kernel launch, in order: its time, grid, block, registers and shared memory."""
+        shape = [f"{part}_{axis}" for part in ("grid", "block") for axis in "xyz"]
+        events = self.gpu_events(*shape, "registers", "shared_bytes")
+        events.insert(1, "start_s", (events.start_ns - events.start_ns.min()) / 1e9)
+        events.insert(2, "time_s", (events.pop("end_ns") - events.pop("start_ns")) / 1e9)
+        return events[events.grid_x > 0].sort_values("start_s", ignore_index=True)
+
+    @property
+    def copies(self) -> pd.DataFrame:
+        """A row per direction of copy, and one for memsets, with bytes and bytes per second."""
+        events = self.gpu_events("bytes").query("bytes > 0")
+        events = events.assign(calls=1, total_s=(events.end_ns - events.start_ns) / 1e9)
+        rows = events.groupby("name", observed=True)[["calls", "total_s", "bytes"]].sum()
+        return rows.assign(bytes_per_s=rows.bytes / rows.total_s.clip(1e-9)).reset_index()
+
+    @property
+    def ranges(self) -> pd.DataFrame:
+        """A row per NVTX range and kernel launched in it. The innermost range counts."""
+        rows = summarize(self.gpu_events("range"), by="range").query("range != ''")
+        rows = rows.assign(whole=rows.groupby("range").total_s.transform("sum"))
+        rows = rows.sort_values(["whole", "range", "total_s"], ascending=False, ignore_index=True)
+        return rows[["range", "name", *COLUMNS[3:]]]
+
+    def plot(self, top: int = 10) -> Any:
+        """Bars for the `top` rows of each section."""
+        from workbench.ui.profile_plots import bars
+
+        return bars(self, top)
+
+    def timeline(self, **options: Any) -> Any:
+        """A plot of what ran when, by stream."""
+        from workbench.ui.timeline_plot import timeline
+
+        return timeline(self, **options)
+
+    def save_trace(self, path: str | PathLike[str]) -> None:
+        """Writes the events as a trace that Perfetto opens."""
+        from workbench.profiling.timeline import save_trace
+
+        save_trace(self, path)
+
+    def to_csv(self, path: str | PathLike[str]) -> None:
+        """Writes `to_frame()` for a spreadsheet, or for `read_profile`."""
+        rows = self.to_frame()
+        rows["name"] = [f"'{name}" if name[:1] in FORMULA_STARTS else name for name in rows["name"]]
+        rows.to_csv(Path(path), index=False, encoding="utf-8-sig")
+
     def table(self) -> pd.DataFrame:
         """nvprof's columns, as text."""
-        rows = self.to_frame()
-        titles = rows.section.map(lambda section: f"{SECTIONS[section]}:")
-        return pd.DataFrame(
-            {
-                "Type": titles.mask(titles.duplicated(), ""),
-                "Time(%)": rows.share.map("{:.2%}".format),
-                "Time": rows.total_s.map(format_time),
-                "Calls": rows.calls,
-                "Avg": rows.avg_s.map(format_time),
-                "Min": rows.min_s.map(format_time),
-                "Max": rows.max_s.map(format_time),
-                "Name": rows["name"],
-            }
-        )
+        return as_text(self.to_frame())
+
+    def headlines(self) -> list[str]:
+        """What is printed above the table: source, wall time, copies, ranges and notes."""
+        lines = [f"Source: {self.source}"] if self.source else []
+        if self.wall_s:
+            busy = self.busy_s
+            share = f", GPU busy {format_time(busy)} ({busy / self.wall_s:.1%})" if busy else ""
+            lines.append(f"Wall time {format_time(self.wall_s)}{share}")
+        for name, size, rate in self.copies[["name", "bytes", "bytes_per_s"]].to_numpy():
+            lines.append(f"{name} {format_bytes(size)} at {format_bytes(rate)}/s")
+        ranges = self.ranges.groupby("range", sort=False)[["total_s", "calls"]].sum()
+        for name, seconds, calls in ranges.head(10).itertuples():
+            lines.append(f"Range {name!r}: {format_time(seconds)} on the GPU in {calls:,} calls")
+        return lines + self.notes
 
     def __repr__(self) -> str:
         if self.rows is None:
             return "Profile(recording)"
         table = self.table()
         lines = [] if table.empty else [table.columns, *table.itertuples(index=False)]
-        notes = [f"======== {note}" for note in self.notes]
-        return "\n".join(notes + [_LINE.format(*line) for line in lines])
+        above = [f"======== {line}" for line in self.headlines()]
+        return "\n".join(above + [_LINE.format(*line) for line in lines])
 
     def _repr_html_(self) -> str | None:
-        if self.rows is None:
-            return None
-        table = "" if self.rows.empty else self.table().to_html(index=False, border=0)
-        notes = "".join(f"<p>{escape(note)}</p>" for note in self.notes)
-        # The last two classes keep MathJax away from names that hold dollar signs.
-        return f'<div class="wb-profile tex2jax_ignore mathjax_ignore">{_STYLE}{notes}{table}</div>'
+        return None if self.rows is None else as_html(self.to_frame(), self.headlines())
+
+
+def as_text(rows: pd.DataFrame) -> pd.DataFrame:
+    titles = rows.section.map(lambda section: f"{SECTIONS[section]}:")
+    return pd.DataFrame(
+        {
+            "Type": titles.mask(titles.duplicated(), ""),
+            "Time(%)": rows.share.map("{:.2%}".format),
+            "Time": rows.total_s.map(format_time),
+            "Calls": rows.calls,
+            "Avg": rows.avg_s.map(format_time),
+            "Min": rows.min_s.map(format_time),
+            "Max": rows.max_s.map(format_time),
+            "Name": rows["name"],
+        }
+    )
+
+
+def as_html(rows: pd.DataFrame, above: Iterable[str] = ()) -> str:
+    """Names are shortened; the full one shows on hovering."""
+    table = as_text(rows)
+    head = "".join(f"<th>{title}</th>" for title in table)
+    body = "".join(
+        f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}"
+        f'<td title="{escape(name)}">{escape(short_name(name))}</td></tr>'
+        for *cells, name in table.itertuples(index=False)
+    )
+    html = "".join(f"<div>{escape(line)}</div>" for line in above)
+    if body:
+        html += f'<table class="dataframe"><thead><tr>{head}</tr></thead>{body}</table>'
+    # The last two classes keep MathJax away from names that hold dollar signs.
+    return f'<div class="wb-profile tex2jax_ignore mathjax_ignore">{_STYLE}{html}</div>'

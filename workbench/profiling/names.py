@@ -1,0 +1,17 @@
+"""Kernel and API names: short forms, and what kind of work a name stands for."""
+
+import re
+
+API_NAME = re.compile(r"cuda[A-Z]\w*|cu[A-Z]\w*")
+_NAMESPACE = re.compile(r"\(anonymous namespace\)::|<unnamed>::|\b\w++::")
+
+
+def short_name(name: str, width: int = 80) -> str:
+    """Without return type, namespaces and arguments. Templates stay: they tell kernels apart."""
+    name = _NAMESPACE.sub("", name.removeprefix("void "))
+    depth = 0
+    for at, letter in enumerate(name[: width + 1]):
+        depth += (letter == "<") - (letter == ">")
+        if letter == "(" and not depth and at and name[at - 1] != " ":
+            return name[:at]
+    return name if len(name) <= width else name[: width - 1] + "…"
