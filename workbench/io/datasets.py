@@ -64,6 +64,12 @@ def movielens(
     return data
 
 
+def mnist() -> tuple[np.ndarray, np.ndarray]:
+    """Handwritten digits, sorted by digit: images (5000, 1, 28, 28) in [0, 1], and labels."""
+    with np.load(resource_dir("data") / "mnist" / "digits.npz") as file:
+        return file["images"][:, None] / np.float32(255), file["labels"].astype(np.int64)
+
+
 def synthetic_movielens(
     users: int = 138_493, items: int = 26_744, entries: int = 20_000_263, seed: int = 0
 ) -> Interactions:
