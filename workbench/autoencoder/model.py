@@ -120,7 +120,7 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
         }
         return cls(**published | overrides)
 
-    def resolved(self, train: Any) -> dict[str, Any]:
+    def resolved(self, train: Any) -> dict[str, Any]:  # type: ignore[override]
         """The settings, with those left as None filled in to suit this data."""
         return self._filled(self.get_settings(), _not_empty(as_rows(train)).matrix)
 
@@ -163,6 +163,10 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
                     raise ValueError(f"keep must have shape ({given.nnz},), not {keep.shape}")
             self._bind(batch, keep, one_batch=True)
             return self._step(batch.matrix.shape[0])
+
+    def baseline(self, train: Any, *, validation: Any) -> Row:
+        """The held-out scores of recommending the most popular items."""
+        return self._validator(as_rows(train), validation)(baseline=True)
 
     def scores(self, rows: Any) -> np.ndarray:
         """The output for a few rows, with a column for each item of the model's catalogue."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from workbench.networks.geometry import Geometry
+from workbench.training.checks import number, whole
 from workbench.training.engine import Engine
 
 
@@ -22,6 +23,10 @@ class Filters(NamedTuple):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         bias = {f"b{self.name}": self.layer.bias_shape} if self.bias else {}
         return {f"W{self.name}": self.layer.weight_shape} | bias
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
 
 
 class Pool(NamedTuple):
@@ -54,6 +59,19 @@ class Schedule(NamedTuple):
     period_scale: float = 1
     steps: tuple[int, ...] = ()
     scales: tuple[float, ...] = ()
+
+    def checked(self) -> "Schedule":
+        steps = tuple(whole("steps", step, -1, 2**31 - 1) for step in self.steps)
+        if len(steps) != len(self.scales) or list(steps) != sorted(steps):
+            raise ValueError("steps must rise, and have one of scales each")
+        return Schedule(
+            whole("burn_in", self.burn_in, 0, 2**31 - 1),
+            number("power", self.power),
+            whole("period", self.period, 0, 2**31 - 1),
+            number("period_scale", self.period_scale),
+            steps,
+            tuple(number("scales", scale) for scale in self.scales),
+        )
 
     def factor(self, update: int) -> float:
         """Updates count from 1."""

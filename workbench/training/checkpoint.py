@@ -6,7 +6,8 @@ of the file, so reading one takes memory in proportion to that length, whatever 
 
 import json
 import os
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from workbench.files import write_atomically
-from workbench.training.optimizers import OPTIMIZERS, Optimizer
+from workbench.training.optimizers import OPTIMIZERS
 
 FORMAT = "workbench"
 VERSION = "1"
@@ -31,7 +32,16 @@ def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arr
     write_atomically(path, [content])
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
+def read(
+    path: str | os.PathLike[str], classes: Mapping[str, type] = OPTIMIZERS
+) -> tuple[dict[str, Any], Arrays]:
+    """`classes` are the only dataclasses that the description may name."""
+
+    def decode(fields: dict[str, Any]) -> Any:
+        if "class" not in fields:
+            return fields
+        return classes[fields.pop("class")](**{name: _tuples(x) for name, x in fields.items()})
+
     try:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
@@ -42,14 +52,16 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], Arrays]:
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise ValueError(f"it is not a whole safetensors file ({error})") from error
-    return json.loads(metadata["description"], object_hook=_decode), arrays
+    return json.loads(metadata["description"], object_hook=decode), arrays
 
 
-def _encode(value: Any) -> dict[str, Any]:
-    if not isinstance(value, Optimizer):
+def _encode(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if not is_dataclass(value) or isinstance(value, type):
         raise TypeError(f"a checkpoint cannot hold {value!r}")
     return {"class": type(value).__name__, **asdict(value)}
 
 
-def _decode(fields: dict[str, Any]) -> Any:
-    return OPTIMIZERS[fields.pop("class")](**fields) if "class" in fields else fields
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

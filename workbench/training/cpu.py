@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import njit
 from numba.core.codegen import get_host_cpu_features
-from numpy import float32
+from numpy import float32, uint32
 
 from workbench.runtime.cpu_vectors import full, load, multiply_add, store
 from workbench.training.optimizers import SLOTS, Optimizer
@@ -37,6 +37,7 @@ class Update(NamedTuple):
     u_kept: float32
     u_added: float32
     u_correction: float32
+    factor: float32 = ONE  # on the finished step, so that the state does not depend on it
 
     def for_biases(self) -> "Update":
         return self._replace(weight_decay=ZERO, l1=ZERO)
@@ -111,8 +112,8 @@ def update(state: np.ndarray, start: int, g: np.ndarray, plan: Update) -> float:
     The rows of `state` are the flattened parameter and its slots. `g` is the gradient from column
     `start` on, and is overwritten. It should be short enough to stay in cache.
     """
-    rule, per_row, lr, l2, l1, v_kept, v_added, u_kept, u_added, u_correction = plan
-    stop = start + len(g)
+    rule, per_row, lr, l2, l1, v_kept, v_added, u_kept, u_added, u_correction, factor = plan
+    stop, rate = start + len(g), factor * lr
     w, v, u = state[0, start:stop], state[min(1, len(state) - 1), start:stop], state[-1, start:stop]
 
     squares = sizes = ZERO
@@ -124,26 +125,35 @@ def update(state: np.ndarray, start: int, g: np.ndarray, plan: Update) -> float:
 
     if rule == SGD:
         for i in range(len(g)):
-            w[i] -= lr * g[i]
+            w[i] -= rate * g[i]
     elif rule == MOMENTUM or rule == NESTEROV:  # noqa: SIM109
         look_ahead = v_kept if rule == NESTEROV else ZERO
         for i in range(len(g)):
             velocity = _flushed(v_kept * v[i] - lr * g[i], 1e-30)
-            w[i] += velocity + look_ahead * (velocity - v[i])
+            w[i] += factor * (velocity + look_ahead * (velocity - v[i]))
             v[i] = velocity
     elif rule == ADAGRAD or rule == RMSPROP:  # noqa: SIM109
         if rule == ADAGRAD:
             v_kept = v_added = ONE
         for i in range(len(g)):
             v[i] = _flushed(v_kept * v[i] + v_added * g[i] * g[i], 1e-35)
-            w[i] -= lr * g[i] / np.sqrt(max(v[i], float32(1e-9)))
+            w[i] -= rate * g[i] / np.sqrt(max(v[i], float32(1e-9)))
     else:
         for i in range(len(g)):
             mean = _flushed(v_kept * v[i] + v_added * g[i], 1e-30)
             square = _flushed(u_kept * u[i] + u_added * g[i] * g[i], 1e-35)
-            w[i] -= lr * mean / (np.sqrt(square * u_correction) + float32(1e-8))
+            w[i] -= rate * mean / (np.sqrt(square * u_correction) + float32(1e-8))
             v[i], u[i] = mean, square
     return float(0.5 * l2 * squares + l1 * sizes)
+
+
+@helper
+def mix(value: int) -> int:
+    """The 32-bit finaliser of MurmurHash3."""
+    h = uint32(value)
+    h = uint32((h ^ (h >> 16)) * 0x85EBCA6B)
+    h = uint32((h ^ (h >> 13)) * 0xC2B2AE35)
+    return int(h ^ (h >> 16))
 
 
 @helper

@@ -65,6 +65,10 @@ class Model(Loop[ModelEngine], ABC):
         """The constructor's keywords, as given."""
         return deepcopy(self._given)
 
+    def resolved(self, *data: Any) -> dict[str, Any]:
+        """The settings, with any that wait for data filled in to suit this data."""
+        return self.get_settings()
+
     def configure(self, **settings: Any) -> Self:
         """Changes settings in place, and makes the model untrained again."""
         with self._exclusive():
@@ -73,7 +77,7 @@ class Model(Loop[ModelEngine], ABC):
 
     def get_parameters(self) -> Arrays:
         with self._lock:
-            return self._trained_engine().read(list(self._shapes))
+            return self._read(self._shapes)
 
     def set_parameters(self, arrays: Mapping[str, Any]) -> None:
         """Replaces the named parameters, and leaves the optimiser's state as it is."""
@@ -112,7 +116,11 @@ class Model(Loop[ModelEngine], ABC):
         """Makes sure of an engine that cuts so many rows into such batches, with the optimiser."""
         batch_size = min(batch_size, rows)
         if min(self._engine_batch, rows) != batch_size or self._held != self._array_shapes():
-            self._start(self._trained_engine().read(list(self._held)), batch_size)
+            self._start(self._read(self._held), batch_size)
+
+    def _read(self, shapes: Shapes) -> Arrays:
+        arrays = self._trained_engine().read(list(shapes))
+        return {name: arrays[name].reshape(shape) for name, shape in shapes.items()}
 
     def _array_shapes(self) -> Shapes:
         slots = self.optimizer.slots if self.optimizer else ()
@@ -121,7 +129,8 @@ class Model(Loop[ModelEngine], ABC):
 
     def _export(self) -> tuple[dict[str, Any], Arrays]:
         with self._lock:
-            arrays = self._trained_engine().read(list(self._held))
+            self._trained_engine()
+            arrays = self._read(self._held)
             _check_arrays(arrays, self._held)  # NaN must not replace a good checkpoint
             description = {
                 "model": type(self).__name__,

@@ -1,0 +1,208 @@
+import copy
+import datetime
+import enum
+import pickle
+import threading
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import workbench as wb
+from workbench.training import loop
+
+CODES = np.arange(60) % 3
+X = np.random.default_rng(0).normal(size=(60, 12)) + 4 * np.eye(12)[CODES]
+DAYS = pd.date_range("2020-01-01", periods=3)
+
+
+@pytest.fixture
+def new(device):
+    def make(outputs=3, **settings):
+        layers = [wb.Local(2, 3, stride=3, activation="tanh"), wb.Dropout(0.1), wb.Dense(outputs)]
+        common = {"optimizer": wb.Adam(0.03), "batch_size": 8, "device": device}
+        return wb.Network((12,), layers, **common | settings)
+
+    return make
+
+
+def same_parameters(a, b):
+    return all(
+        np.array_equal(x, b.get_parameters()[name]) for name, x in a.get_parameters().items()
+    )
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        np.array([7, -1, 2**60])[CODES],
+        np.array([0, 1, 2], np.uint8)[CODES],
+        np.array([0.5, 1, 2])[CODES],
+        np.array(["007", "7", "é"])[CODES],
+        [[1, "1", 2.5][code] for code in CODES],
+        [[(1, 2), b"x", Decimal("0.1")][code] for code in CODES],
+        [datetime.date(2020, 1, 1 + code) for code in CODES],
+        DAYS.to_numpy()[CODES],
+        pd.Series(DAYS.tz_localize("Asia/Tokyo")[CODES], index=range(100, 160)),
+        pd.Categorical.from_codes(CODES, ["low", "mid", "high"], ordered=True),
+        pd.array(CODES + 5, "Int16"),
+    ],
+    ids=lambda labels: repr(next(iter(labels))),
+)
+def test_labels_come_back_as_given(labels, new, device, tmp_path):
+    net = new().fit(X, labels, epochs=15)
+    net.save(tmp_path / "net")
+    for model in (net, wb.load(tmp_path / "net", device), pickle.loads(pickle.dumps(net))):
+        assert model.score(X, labels) > 0.9
+        predicted, given = pd.Series(model.predict(X[:3])), pd.Series(labels).head(3)
+        pd.testing.assert_series_equal(predicted, given, check_index=False)
+        assert list(map(type, predicted)) == list(map(type, given))
+
+
+def test_bools_and_labels_that_only_pickle_can_hold(new, tmp_path):
+    assert new(2).fit(X, CODES == 0).predict(X[:2]).tolist() == [True, False]
+    colors = list(enum.Enum("Color", "red green blue"))
+    net = new().fit(X, [colors[code] for code in CODES], epochs=15)
+    assert copy.deepcopy(net).predict(X[:3]).tolist() == colors
+    with pytest.raises(TypeError, match="cannot hold these labels"):
+        net.save(tmp_path / "net")
+
+
+def test_a_first_batch_need_not_show_every_class(new):
+    for labels in (CODES, pd.Categorical.from_codes(CODES, ["a", "b", "c"])):
+        net = new()
+        net.step(X[1:2], labels[1:2])
+        assert net.fit(X, labels).score(X, labels) > 0.9
+
+
+def test_stop_save_load_and_go_on_bit_for_bit(new, device, monkeypatch, tmp_path):
+    class AfterElevenBatches(threading.Event):
+        answers = iter([False] * 11)
+
+        def is_set(self):
+            return next(self.answers, True)
+
+    monkeypatch.setattr(loop, "SLICE_SECONDS", 0)
+    net = new(schedule=wb.Schedule(burn_in=5, steps=(14,), scales=(0.5,)))
+    net.fit(X, CODES, stop=AfterElevenBatches()).save(tmp_path / "net")
+    loaded = wb.load(tmp_path / "net", device)
+    assert loaded.get_settings() == net.get_settings() and len(loaded.history) == 1
+    assert same_parameters(loaded.fit(X, CODES, epochs=2), net.configure().fit(X, CODES, epochs=3))
+
+
+def test_validation_changes_nothing_and_keep_best_keeps_the_best(new):
+    held_out = X[:25], np.roll(CODES[:25], 1)  # wrong labels, so that training does harm
+    net = new().fit(X, CODES, epochs=5, validation=held_out)
+    assert same_parameters(net, new().fit(X, CODES, epochs=5))
+    assert net.history.accuracy.iloc[-1] == net.score(*held_out)
+    truth = net.predict_proba(X[:25])[range(25), held_out[1]]
+    assert net.history.validation_loss.iloc[-1] == pytest.approx(-np.log(truth).mean(), rel=1e-4)
+    best = new().fit(X, CODES, epochs=5, validation=held_out, keep_best=True)
+    assert best.score(*held_out) == net.history.accuracy.max() > net.score(*held_out)
+
+
+def test_regression(new):
+    y = X[:, 0] / 4
+    net = new(1, loss="squared").fit(X, y, epochs=30, validation=(X, y))
+    r2 = 1 - np.mean((net.predict(X) - y) ** 2) / y.var()
+    assert net.score(X, y) == pytest.approx(r2, abs=1e-5) and net.history.r2.iloc[-1] > 0.8
+    assert net.baseline(X, y, validation=(X, y))["r2"] == pytest.approx(0, abs=1e-6)
+    with pytest.raises(ValueError, match="softmax"):
+        net.predict_proba(X)
+
+
+def test_divergence_goes_back(new):
+    net = new(1, loss="squared", optimizer=wb.SGD(0.01)).fit(X, X[:, 0], epochs=2)
+    before = copy.deepcopy(net)
+    net.optimizer.lr = 1e4
+    with pytest.raises(wb.DivergenceError, match="lr=10000"):
+        net.fit(X, X[:, 0])
+    assert same_parameters(net, before)
+
+
+def test_ways_to_pass_x(new):
+    net = new().fit(X, CODES, epochs=1)
+    expected = net.predict_proba(X)
+    for form in (pd.DataFrame(X), X.tolist(), X[:, None], np.asfortranarray(X)):
+        assert np.array_equal(net.predict_proba(form), expected)
+    assert net.predict(X[:0]).shape == (0,)
+    many = net.predict_proba(np.tile(X, (1500, 1)))
+    np.testing.assert_allclose(many[-60:], expected, atol=2e-3, equal_nan=False)
+
+
+def test_device_arrays(gpu):
+    def upload(values):
+        with gpu:
+            return gpu.stream(0).upload(values)
+
+    layers = [wb.Local(2, 3, stride=3, activation="tanh"), wb.Dropout(0.1), wb.Dense(3)]
+    nets = [wb.Network((12,), layers, batch_size=8, device="cuda") for _ in range(2)]
+    assert same_parameters(nets[0].fit(X, CODES), nets[1].fit(upload(X), upload(CODES)))
+    assert np.array_equal(nets[0].predict(upload(X)[::2]), nets[0].predict(X[::2]))
+    with pytest.raises(ValueError, match="not finite"):
+        nets[0].predict(upload(X * np.inf))
+
+
+@pytest.mark.parametrize(
+    ("data", "labels", "message"),
+    [
+        (np.where(np.arange(60)[:, None] == 4, np.nan, X), CODES, "row 4 of X is not finite"),
+        (X * 1e300, CODES, "not finite in float32"),
+        (X[:, :11], CODES, r"shape \(rows, 12\)"),
+        (X.astype(str), CODES, "real numbers"),
+        (X[:0], CODES[:0], "no rows"),
+        (X, CODES[:59], "60 rows, but there are 59"),
+        (X, np.eye(3)[CODES], "one value for each row"),
+        (X, [None, *CODES[1:]], "row 0 is missing"),
+        (X, np.arange(60) % 4, "4 classes|label 3 is not among"),
+        (X, ["a", "b"] * 30, "2 classes|label 'a' is not among"),
+    ],
+)
+def test_bad_data_is_refused_and_changes_nothing(data, labels, message, new):
+    for net in (new(), new().fit(X, CODES, epochs=1)):
+        before = copy.deepcopy(net)
+        with pytest.raises((TypeError, ValueError), match=message):
+            net.fit(data, labels)
+        assert same_parameters(net.fit(X, CODES, epochs=1), before.fit(X, CODES, epochs=1))
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ([wb.Dense(4), wb.Local(2, 3)], "layer 2, .*spans 3 pixels"),
+        ([wb.Conv(2, 3, activation="swish")], "layer 1, .*activation must be"),
+        ([wb.MaxPool(2, padding=2), wb.Dense(2)], "no pixel"),
+        ([wb.Dropout(1), wb.Dense(2)], "probability"),
+        ([wb.Dense], "layer 1, .*made by one of"),
+        ([wb.MaxPool(2)], "at least one"),
+        ([wb.Dense(1)], "squared"),
+    ],
+)
+def test_bad_layers_are_refused(layers, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        wb.Network((1, 8, 8), layers, device="cpu")
+
+
+def test_summary_and_initial_weights(device):
+    net = wb.Network(
+        (1, 28, 28), [wb.Local(8, 5, stride=2, activation="leaky"), wb.Dense(10)], device=device
+    )
+    expected = [["Local", (8, 12, 12), 29_952], ["Dense", (10, 1, 1), 11_530]]
+    assert net.summary().to_numpy().tolist() == expected
+    largest = np.abs(net.get_parameters()["W1"]).max(axis=(2, 3, 4, 5))
+    np.testing.assert_allclose(largest, (2 / 25) ** 0.5, rtol=0.1)  # at every position
+
+
+def test_digits(device):
+    images, digits = wb.datasets.mnist()
+    assert images.shape == (5000, 1, 28, 28) and images.dtype == np.float32 and images.max() == 1
+    test = np.arange(5000) % 5 == 4
+
+    def accuracy(trainable):
+        local = wb.Local(8, 5, stride=2, activation="leaky", trainable=trainable)
+        net = wb.Network((1, 28, 28), [local, wb.Dense(10)], device=device)
+        return net.fit(images[~test], digits[~test]).score(images[test], digits[test])
+
+    assert accuracy(True) >= 0.935
+    assert accuracy(False) == pytest.approx(0.924, abs=0.01)

@@ -1,0 +1,149 @@
+"""A network's engine on the CPU: pooling, dropout, losses and updates, around cpu.py's layer."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy import float32
+
+from workbench.networks import cpu
+from workbench.networks.geometry import Geometry
+from workbench.networks.layers import output_shape
+from workbench.networks.stages import Blueprint, Drop, Filters, Pool, Stage
+from workbench.runtime.cpu import run_parallel, timed
+from workbench.training import Optimizer
+from workbench.training.cpu import ONE, ZERO, Update, kernel, mix, update
+from workbench.training.cpu_engine import CpuTrainer
+
+PREDICTED_VALUES = 2**20  # of the widest layer, at a time
+UPDATED_VALUES = 2**17  # by one thread at a time
+
+
+class CpuEngine(CpuTrainer):
+    """See `NetworkEngine`."""
+
+    def __init__(self, blueprint: Blueprint, optimizer: Optimizer) -> None:
+        super().__init__(blueprint.shapes, optimizer, blueprint.batch_size)
+        self._blueprint, self._stages = blueprint, blueprint.stages
+        learns = [isinstance(stage, Filters) and stage.trainable for stage in self._stages]
+        self._first_learner = [*learns, True].index(True)
+
+    def bind(self, X: np.ndarray, targets: np.ndarray) -> None:
+        self._X, self._targets = X, targets
+
+    def outputs(self, X: np.ndarray) -> np.ndarray:
+        count = 1 + PREDICTED_VALUES // max(math.prod(output_shape(s)) for s in self._stages)
+        result = np.empty((len(X), self._blueprint.outputs), float32)
+        for start in range(0, len(X), count):
+            x = X[start : start + count]
+            for stage in self._stages:
+                x = x if isinstance(stage, Drop) else self._forward(stage, x)
+            result[start : start + count] = x.reshape(len(x), -1)
+        return result
+
+    def _plan(self, optimizer: Optimizer, step: int, rows: int) -> Update:
+        factor = float32(self._blueprint.schedule.factor(step + 1))
+        return super()._plan(optimizer, step, rows)._replace(factor=factor)
+
+    def _step(self, rows: np.ndarray, plan: Update) -> None:
+        values = [self._X[rows]]
+        for number, stage in enumerate(self._stages):
+            values.append(self._forward(stage, values[-1], rows, number))
+        delta = self._loss_gradient(values[-1].reshape(len(rows), -1), self._targets[rows])
+        for number in reversed(range(self._first_learner, len(self._stages))):
+            stage, (x, y) = self._stages[number], values[number : number + 2]
+            dy = delta.reshape(y.shape)
+            if isinstance(stage, Drop):
+                delta = self._forward(stage, dy, rows, number)
+            elif isinstance(stage, Pool):
+                with timed("pool_backward"):
+                    _pool(stage.layer, stage.maximum, x, dy, delta := np.zeros_like(x), True)
+            else:
+                delta = self._learn(stage, dy, x, y, number > self._first_learner, plan)
+
+    def _forward(self, stage: Stage, x: np.ndarray, rows: Any = None, at: int = 0) -> np.ndarray:
+        if isinstance(stage, Drop):
+            with timed("dropout"):
+                return _drop(x, rows, self._noise_key, at, stage.probability)
+        x = x.reshape(len(x), *stage.layer.input_shape)
+        if isinstance(stage, Pool):
+            y = np.empty((len(x), *stage.layer.output_shape), float32)
+            with timed("pool"):
+                _pool(stage.layer, stage.maximum, x, y, y, False)
+            return y
+        weight, bias, *_ = *map(self._view, stage.shapes), None
+        return cpu.forward(stage.layer, stage.activation, x, weight, bias)
+
+    def _loss_gradient(self, y: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        with timed("loss"):
+            if self._blueprint.loss == "softmax":
+                self._loss += _cross_entropy(y, targets, delta := np.empty_like(y))
+            else:
+                self._loss += float(np.square(delta := y - targets).sum(dtype=float)) / 2
+        return delta
+
+    def _learn(
+        self, stage: Filters, dy: Any, x: Any, y: Any, need_dx: bool, plan: Update
+    ) -> np.ndarray:
+        """Passes the gradient back through a layer, and then updates the layer."""
+        x, weight = x.reshape(len(x), *stage.layer.input_shape), self._view(f"W{stage.name}")
+        dx, *gradients = cpu.backward(stage.layer, stage.activation, dy, x, weight, y, need_dx)
+        if stage.trainable:
+            with timed("update"):
+                for name, gradient, rule in zip(stage.shapes, gradients, (plan, plan.for_biases())):
+                    self._regularization += len(x) * _update(self._state[name], gradient, rule)
+        return dx
+
+
+def _update(state: np.ndarray, gradient: Any, plan: Update) -> float:
+    def part(start: int) -> float:
+        return update(state, start, gradient.ravel()[start : start + UPDATED_VALUES], plan)
+
+    return sum(run_parallel(part, range(0, gradient.size, UPDATED_VALUES)))
+
+
+@kernel
+def _cross_entropy(logits: np.ndarray, classes: np.ndarray, delta: np.ndarray) -> float:
+    loss = 0.0
+    for row, truth in enumerate(classes):
+        shifted = logits[row] - logits[row].max()
+        total = np.log(np.exp(shifted).sum())
+        delta[row] = np.exp(np.maximum(shifted - total, float32(-40)))  # clear of subnormals
+        delta[row, truth] -= ONE
+        loss += total - shifted[truth]
+    return loss
+
+
+@kernel
+def _drop(x: np.ndarray, rows: np.ndarray, key: int, stage: int, probability: float) -> np.ndarray:
+    y = x.copy()
+    threshold, scale = int(probability * 2**32), float32(1 / (1 - probability))
+    for row, values in zip(rows, y.reshape(len(y), -1)):
+        row_key = mix(key + row)
+        for v in range(len(values)):
+            stays = mix(row_key + (v + (stage << 24)) * 0x9E3779B9) >= threshold
+            values[v] = values[v] * scale if stays else ZERO
+    return y
+
+
+@kernel
+def _pool(layer: Geometry, maximum: bool, x: Any, y: Any, dx: Any, backward: bool) -> None:
+    """Fills y. Going backward, y is a gradient instead, which it adds to dx."""
+    for n, c, i, j in np.ndindex(y.shape):
+        top, left = i * layer.stride[0] - layer.padding[0], j * layer.stride[1] - layer.padding[1]
+        top, bottom = max(top, 0), min(top + layer.window[0], layer.height)
+        left, right = max(left, 0), min(left + layer.window[1], layer.width)
+        total, best, winner = ZERO, x[n, c, top, left], (top, left)
+        share = ONE / float32((bottom - top) * (right - left))
+        for r in range(top, bottom):
+            for t in range(left, right):
+                value = x[n, c, r, t]
+                total += value
+                if value > best or np.isnan(value):
+                    best, winner = value, (r, t)
+                if backward and not maximum:
+                    dx[n, c, r, t] += y[n, c, i, j] * share
+        if not backward:
+            y[n, c, i, j] = best if maximum else total * share
+        elif maximum:
+            dx[n, c, winner[0], winner[1]] += y[n, c, i, j]

@@ -1,0 +1,71 @@
+"""Labels of any kind: as class numbers, and as bytes for a checkpoint."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from workbench.runtime.interop import device_view
+
+
+def as_labels(labels: Any) -> pd.Series:
+    """pandas keeps each value's type, where NumPy would turn [1, "a"] into text."""
+    if not isinstance(
+        labels, list | tuple | pd.Series | pd.Index | pd.api.extensions.ExtensionArray
+    ):
+        labels = np.asarray(labels if (view := device_view(labels)) is None else view)
+        labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
+        if labels.ndim != 1:
+            raise ValueError(f"labels must be one value for each row, not shaped {labels.shape}")
+    series = pd.Series(labels)
+    if series.isna().any():
+        raise ValueError(f"the label of row {series.isna().argmax()} is missing")
+    return series
+
+
+def find_classes(labels: pd.Series, outputs: int) -> pd.Series:
+    """The label that each output stands for."""
+    if isinstance(labels.dtype, pd.CategoricalDtype) and len(labels.dtype.categories) == outputs:
+        return pd.Series(labels.dtype.categories, dtype=labels.dtype)
+    classes = labels.drop_duplicates()
+    if labels.dtype.kind in "iuf" and classes.isin(range(outputs)).all():
+        return pd.Series(range(outputs), dtype=labels.dtype)
+    if len(classes) != outputs:
+        raise ValueError(
+            f"the labels hold {len(classes)} classes, but the last layer has {outputs} outputs; "
+            "if these rows lack some classes, pass a pandas Categorical that lists them all"
+        )
+    # Values of mixed types have no order of their own.
+    key = (lambda values: values.map(repr)) if classes.dtype == object else None
+    return classes.sort_values(key=key, ignore_index=True)
+
+
+def class_numbers(labels: pd.Series, classes: pd.Series) -> np.ndarray:
+    codes, distinct = labels.factorize()
+    numbers = {label: number for number, label in enumerate(classes)}
+    if unknown := [label for label in distinct if label not in numbers]:
+        raise ValueError(f"the label {unknown[0]!r} is not among this network's classes")
+    return np.array([numbers[label] for label in distinct], np.int32)[codes]
+
+
+def pack(classes: pd.Series) -> np.ndarray:
+    """An Arrow stream. An Arrow column has one type, so each Python object gets its own."""
+    try:
+        if classes.dtype == object:
+            table = pa.table({str(number): [label] for number, label in enumerate(classes)})
+        else:
+            table = pa.Table.from_pandas(classes.to_frame("classes"))
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as stream:
+            stream.write(table)
+    except (pa.ArrowException, OverflowError) as error:
+        raise TypeError(f"a checkpoint cannot hold these labels: {error}") from error
+    return np.frombuffer(sink.getvalue(), np.uint8)
+
+
+def unpack(content: np.ndarray) -> pd.Series:
+    table = pa.ipc.open_stream(content.tobytes()).read_all()
+    if table.column_names == ["classes"]:
+        return table.to_pandas()["classes"]
+    values = table.to_pylist()[0].values()
+    return pd.Series([tuple(x) if isinstance(x, list) else x for x in values], dtype=object)

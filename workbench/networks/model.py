@@ -1,0 +1,301 @@
+"""A network of layers: its settings, its data and its predictions."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy.special import log_softmax, softmax
+
+from workbench.networks import darknet
+from workbench.networks.geometry import check_size
+from workbench.networks.labels import as_labels, class_numbers, find_classes, pack, unpack
+from workbench.networks.layers import Conv, Layer, as_stage, output_shape, parameter_shapes
+from workbench.networks.local import _view
+from workbench.networks.stages import Blueprint, Filters, NetworkEngine, Schedule
+from workbench.runtime import DeviceArray, Gpu
+from workbench.runtime.placement import bring, place, reshaped
+from workbench.training import Adam, DivergenceError, Model, Optimizer, checkpoint
+from workbench.training.checkpoint import Arrays
+from workbench.training.checks import one_of, whole
+from workbench.training.loop import WEIGHT_STREAM, Job, Listener, Position, Row
+from workbench.training.model import Shapes
+
+File = str | os.PathLike[str]
+METRICS = {"softmax": "accuracy", "squared": "r2"}
+
+
+class Network(Model[NetworkEngine]):
+    """Layers in a row. Layer n, counted from 1, owns the parameters f"W{n}" and f"b{n}".
+
+    input_shape: (channels, height, width), (channels, length) or (length,).
+    loss: "softmax" classifies; "squared" fits numbers, by half the sum of squared errors.
+    optimizer: by default, Adam(0.001).
+    schedule: how the learning rate changes with the count of updates.
+    precision: "mixed" multiplies on a GPU's tensor cores; "float32" is accurate to float32.
+    seed: fixes the initial weights, the order of rows and the dropout, alike on every device.
+    """
+
+    classes: pd.Series | None = None  # the label of each output, from the first training data
+
+    def __init__(
+        self,
+        input_shape: tuple[int, ...],
+        layers: Iterable[Layer],
+        loss: str = "softmax",
+        optimizer: Optimizer | None = None,
+        batch_size: int = 32,
+        schedule: Schedule | None = None,
+        shuffle: bool = True,
+        precision: str = "mixed",
+        seed: int = 0,
+        device: str | None = None,
+    ) -> None:
+        if not isinstance(input_shape, tuple | list) or not 1 <= len(input_shape) <= 3:
+            raise ValueError(f"input_shape must be a tuple of 1 to 3 sizes, not {input_shape!r}")
+        sizes = tuple(whole("each size in input_shape", size, 1) for size in input_shape)
+        super().__init__(
+            input_shape=sizes,
+            layers=list(layers),
+            loss=one_of("loss", loss, *METRICS),
+            optimizer=Adam(0.001) if optimizer is None else optimizer,
+            batch_size=whole("batch_size", batch_size, 1),
+            schedule=None if schedule is None else Schedule(*schedule).checked(),
+            shuffle=shuffle,
+            precision=precision,
+            seed=seed,
+            device=device,
+        )
+        is_1d, stages = len(sizes) < 3, []
+        shape = image = (math.prod(sizes[:-1][:1]), math.prod(sizes[1:-1]), sizes[-1])
+        for number, layer in enumerate(self._settings["layers"], 1):
+            try:
+                stages.append(as_stage(layer, str(number), shape, is_1d))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"layer {number}, {layer!r}: {error}") from None
+            shape = output_shape(stages[-1])
+            self._shapes |= parameter_shapes(layer, stages[-1], is_1d)
+        if not self._shapes:
+            raise ValueError("a network needs at least one Local, Conv or Dense layer")
+        if loss == "softmax" and math.prod(shape) < 2:
+            raise ValueError('softmax needs an output for each class; or pass loss="squared"')
+        rates = self._settings["schedule"] or Schedule()
+        self._blueprint = Blueprint(
+            tuple(stages), image, math.prod(shape), loss, precision, batch_size, rates
+        )
+
+    @classmethod
+    def from_darknet(cls, cfg: File, weights: File | None = None, **overrides: Any) -> Self:
+        """The network and training settings of a .cfg file, under any overrides of settings."""
+        network = cls(**darknet.read_cfg(cfg, overrides))
+        if weights is not None:
+            arrays, seen = darknet.read_weights(weights, network._shapes)
+            network.set_parameters(arrays)
+            network._position = Position(step=seen // network._settings["batch_size"])
+        return network
+
+    def save_darknet(self, weights_path: File) -> None:
+        """Writes the parameters as Darknet reads them, given a .cfg of the same layers."""
+        with self._lock:
+            seen = self._position.step * self._settings["batch_size"]
+            darknet.write_weights(weights_path, self.get_parameters(), seen)
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each layer: its kind, its output's shape and its count of parameters."""
+        rows = [
+            (type(layer).__name__, output_shape(stage), getattr(stage, "size", 0))
+            for layer, stage in zip(self._settings["layers"], self._blueprint.stages)
+        ]
+        return pd.DataFrame(rows, range(1, len(rows) + 1), ["layer", "output", "parameters"])
+
+    def fit(
+        self,
+        X: Any,
+        labels: Any,
+        epochs: int | None = None,
+        validation: tuple[Any, Any] | None = None,
+        keep_best: bool = False,
+        live: bool = False,
+        callback: Listener | None = None,
+        stop: threading.Event | None = None,
+    ) -> Self:
+        """Trains for 10 epochs by default. A further call goes on from there.
+
+        validation: a pair (X, labels). It adds `score` and `validation_loss` to each epoch's row,
+            the former as `accuracy` or `r2`.
+        keep_best: end with the weights of the epoch with the best score.
+        live, callback, stop: as in `Autoencoder.fit`.
+        """
+        self._fit(lambda: self._job(X, labels, validation), epochs, keep_best, live, callback, stop)
+        return self
+
+    def step(self, X: Any, labels: Any) -> Row:
+        """Makes one update on these rows; returns their `loss` and `regularization` before it."""
+        with self._exclusive(), self._lock:
+            return self._step(self._job(X, labels, None, one_batch=True).rows)
+
+    def predict(self, X: Any) -> Any:
+        """The likeliest labels; under the squared loss, the outputs (a vector, if one each)."""
+        outputs = self._outputs(self._images(X))
+        if self._blueprint.loss == "squared":
+            return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+        labels = self._classes().take(outputs.argmax(axis=1))
+        is_plain = isinstance(labels.dtype, np.dtype | pd.StringDtype)
+        return labels.to_numpy(copy=True) if is_plain else labels.array
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """A column for each of `classes`."""
+        one_of("for probabilities, the loss", self._blueprint.loss, "softmax")
+        return softmax(self._outputs(self._images(X)), axis=1)
+
+    def score(self, X: Any, labels: Any) -> float:
+        """The accuracy; under the squared loss, R^2 over all outputs together."""
+        X, targets, _ = self._examples(X, labels, self._classes())
+        return self._measure(self._outputs(X), targets)[METRICS[self._blueprint.loss]]
+
+    def baseline(self, X: Any, labels: Any, *, validation: Any) -> Row:
+        """The held-out scores of guessing from the training labels alone."""
+        return self._validator(validation, *self._examples(X, labels, self.classes)[1:])(True)
+
+    def _classes(self) -> pd.Series:
+        return pd.Series(range(self._blueprint.outputs)) if self.classes is None else self.classes
+
+    def _finite(self, name: str, data: Any) -> Any:
+        """Contiguous float32, left on the GPU if that is where it lies."""
+        array = _view(name, data)
+        order = place([array], self.device.name, None) if type(array) is DeviceArray else None
+        with order or nullcontext() as stream, np.errstate(over="ignore"):
+            array = bring(stream, array, np.dtype(np.float32))
+        if not (finite := np.isfinite(np.asarray(array))).all():
+            raise ValueError(f"row {np.argwhere(~finite)[0, 0]} of {name} is not finite in float32")
+        return array
+
+    def _images(self, X: Any) -> Any:
+        """X as an engine takes it. Rows may be flat, and need no axis for a single channel."""
+        X, image = self._finite("X", X), self._blueprint.input_shape
+        given, wanted = ([n for n in shape if n != 1] for shape in (X.shape[1:], image))
+        if given != wanted and X.shape[1:] != (math.prod(image),):
+            sizes = ", ".join(map(str, self._settings["input_shape"]))
+            raise ValueError(f"X must have shape (rows, {sizes}), not {X.shape}")
+        return reshaped(X, (len(X), *image))
+
+    def _outputs(self, X: Any) -> np.ndarray:
+        if not len(X):
+            return np.empty((0, self._blueprint.outputs), np.float32)
+        with self._lock:
+            outputs = np.asarray(self._trained_engine().outputs(X))
+        if not np.isfinite(outputs).all():
+            raise DivergenceError("the outputs are not finite: scale X down, or use a lower lr")
+        return outputs
+
+    def _examples(self, X: Any, labels: Any, classes: Any) -> tuple[Any, np.ndarray, Any]:
+        """Images, targets and classes. With no classes given, the labels decide them."""
+        X, outputs = self._images(X), self._blueprint.outputs
+        if not len(X):
+            raise ValueError("X has no rows")
+        if self._blueprint.loss == "softmax":
+            labels = as_labels(labels)
+            classes = find_classes(labels, outputs) if classes is None else classes
+            targets = class_numbers(labels, classes)
+        else:
+            targets = np.asarray(self._finite("labels", labels))
+            if math.prod(targets.shape[1:]) != outputs:
+                raise ValueError(f"labels must have shape (rows, {outputs}), not {targets.shape}")
+            targets = targets.reshape(len(targets), outputs)
+        if len(targets) != len(X):
+            raise ValueError(f"X has {len(X)} rows, but there are {len(targets)} labels")
+        return X, targets, classes
+
+    def _measure(self, outputs: np.ndarray, targets: np.ndarray) -> Row:
+        if self._blueprint.loss == "softmax":
+            score = np.mean(outputs.argmax(axis=1) == targets)
+            loss = -log_softmax(outputs, axis=1)[np.arange(len(targets)), targets].mean(dtype=float)
+        else:
+            loss = np.square(outputs - targets, dtype=float).sum() / 2 / len(targets)
+            spread = targets.var(axis=0, dtype=float).sum() / 2
+            score = 1 - loss / spread if spread else loss == 0
+        return {METRICS[self._blueprint.loss]: float(score), "validation_loss": float(loss)}
+
+    def _validator(self, validation: Any, trained: np.ndarray, classes: Any) -> Callable[..., Row]:
+        if not isinstance(validation, tuple | list) or len(validation) != 2:
+            raise ValueError("validation must be a pair (X, labels)")
+        X, targets, _ = self._examples(validation[0], validation[1], classes)
+        if classes is None:
+            guess = trained.mean(axis=0, dtype=float)
+        else:
+            guess = np.log1p(np.bincount(trained, minlength=len(classes)))
+        return lambda baseline=False: self._measure(
+            np.tile(guess, (len(X), 1)) if baseline else self._outputs(X), targets
+        )
+
+    def _job(self, X: Any, labels: Any, validation: Any, one_batch: bool = False) -> Job:
+        X, targets, classes = self._examples(X, labels, self.classes)
+        validate = None if validation is None else self._validator(validation, targets, classes)
+        batch_size = len(X) if one_batch else min(self._settings["batch_size"], len(X))
+        if self._engine is None:
+            self._start({}, batch_size)
+        self._suit_engine(batch_size, len(X))
+        self._trained_engine().bind(X, targets)
+        self.classes = classes
+        if classes is None:
+            chance = np.square(targets, dtype=float).sum() / 2 / len(X) + 1e-6
+        else:
+            chance = math.log(len(classes))
+        metric = METRICS[self._blueprint.loss]
+        return Job(len(X), self._engine_batch, 10, chance, {}, validate, best_by=metric)
+
+    def _trained_engine(self) -> NetworkEngine:
+        """The shapes need no data, so the first use of any kind draws the weights."""
+        if self._engine is None:
+            self._start({})
+        return super()._trained_engine()
+
+    def _start(self, arrays: Arrays, batch_size: int | None = None) -> None:
+        """Draws any missing weights as Darknet means to, at every position. Biases are zero."""
+        arrays = dict(arrays)
+        widths = [math.prod(output_shape(stage)) for stage in self._blueprint.stages]
+        rows = batch_size or min(self._settings["batch_size"], 4096)
+        check_size("a batch's layers", (rows, math.prod(self._settings["input_shape"]) + sum(widths)))
+        for layer, stage in zip(self._settings["layers"], self._blueprint.stages):
+            if isinstance(stage, Filters) and (name := f"W{stage.name}") not in arrays:
+                random, shape = self._random(WEIGHT_STREAM, int(stage.name)), self._shapes[name]
+                if isinstance(layer, Conv):
+                    arrays[name] = random.standard_normal(shape, np.float32)
+                else:
+                    arrays[name] = 2 * random.random(shape, np.float32) - 1
+                arrays[name] *= math.sqrt(2 / stage.layer.fan_in)
+        super()._start(arrays, rows)
+
+    def _shapes_like(self, arrays: Arrays) -> Shapes:
+        return self._shapes
+
+    def _new_engine(self, batch_size: int) -> NetworkEngine:
+        blueprint = self._blueprint._replace(batch_size=batch_size)
+        if isinstance(self.device, Gpu):
+            from workbench.networks.cuda_engine import CudaEngine
+
+            return CudaEngine(blueprint, self._settings["optimizer"], self.device)
+        from workbench.networks.cpu_engine import CpuEngine
+
+        return CpuEngine(blueprint, self._settings["optimizer"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), {"classes": self.classes}  # any that pickle can hold
+
+    def save(self, path: File) -> None:
+        description, arrays = self._export()
+        labels = {} if self.classes is None else {"classes": pack(self.classes)}
+        checkpoint.write(path, description, arrays | labels)
+
+    @classmethod
+    def _import(cls, description: dict[str, Any], arrays: Arrays, device: str | None) -> Self:
+        packed = arrays.pop("classes", None)
+        network = super()._import(description, arrays, device)
+        network.classes = None if packed is None else unpack(packed)
+        if network._classes().nunique() != network._blueprint.outputs:
+            raise ValueError(f"it must have {network._blueprint.outputs} distinct classes")
+        return network
