@@ -3,6 +3,7 @@ import pytest
 from distance_formulas import assert_close, assert_identical, expected, noise, z_normalised
 
 import workbench as wb
+from workbench.distances import cpu
 from workbench.io import SeriesSet
 
 
@@ -35,6 +36,7 @@ def test_awkward_shapes_match_the_recurrence(on, radius, dtype):
         ((4097,), (4095,), 9),
         ((2, 4100), (2, 4096), 0),
         ((8300,), (20,), None),
+        ((400, 420), (400, 410), 5),
     ],
 )
 def test_long_series_alone_and_in_company(on, x_shape, y_shape, radius):
@@ -43,6 +45,13 @@ def test_long_series_alone_and_in_company(on, x_shape, y_shape, radius):
     assert_close(alone, expected(X, Y[:1], "dtw", radius=radius))
     assert_identical(on.cdist(X, Y, "dtw", radius=radius)[:, :1], alone)
     assert_identical(on.cdist(Y[:1], X, "dtw", radius=radius), alone)
+
+
+def test_threads_that_share_each_pair_give_the_same_values(monkeypatch):
+    X = noise(5, 2100)
+    wanted = wb.cdist(X, metric="dtw", radius=30, device="cpu")
+    monkeypatch.setattr(cpu, "WORK_PER_THREAD", 1000)
+    assert_identical(wb.cdist(X, metric="dtw", radius=30, device="cpu"), wanted)
 
 
 def test_a_path_far_from_the_diagonal_of_a_long_pair(on):

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from workbench.distances import cpu_dtw, cpu_lockstep
-from workbench.distances.blocks import spans
+from workbench.distances.blocks import WORK_PER_THREAD, spans
 from workbench.distances.cpu_rescale import rescale
 from workbench.distances.metrics import Batch, Metric
 from workbench.runtime import topk_cpu
@@ -80,7 +80,7 @@ def _share(
 
     def compute(tile: tuple[slice, slice]) -> None:
         rows, columns = tile
-        _fill(x.rows(rows), y.rows(columns), metric, out[tile], threaded=len(tiles) == 1)
+        _fill(x.rows(rows), y.rows(columns), metric, out[tile], threaded=in_turn)
         if mirror is not None and not (triangle and rows == columns):
             transposer(out.dtype)(out[tile], mirror[columns, rows])
 
@@ -91,16 +91,25 @@ def _share(
         for rows in spans(x.size, height)
         if not triangle or rows.start <= columns.start
     ]
-    run_parallel(compute, tiles)
+    # Threads share each very long pair, because Ctrl-C cannot stop a task that has begun.
+    in_turn = len(tiles) == 1 or _work(x, y, metric) > WORK_PER_THREAD
+    list((map if in_turn else run_parallel)(compute, tiles))
+
+
+def _work(x: Batch, y: Batch, metric: Metric) -> int:
+    """Of one pair, in samples compared."""
+    (_, channels, x_length), y_length = x.values.shape, y.values.shape[2]
+    if metric.kind != "dtw":
+        return channels * x_length
+    band = 2 * metric.radius_for(x_length, y_length) + 1 + abs(x_length - y_length)
+    return 2 * channels * x_length * min(band, y_length)
 
 
 def _tile_shape(x: Batch, y: Batch, metric: Metric, square: bool) -> tuple[int, int]:
     """Halves a tile until it fits the cache and there are enough to keep the threads busy."""
-    n, m, work, finest, good_width = x.size, y.size, x.values[0].size, 16, 64
-    if metric.kind == "dtw":
-        length = y.values.shape[2]
-        band = min(length, 2 * metric.radius_for(length, length) + 1)
-        work, finest, good_width = 2 * work * band, 1, 32
+    n, m, work = x.size, y.size, _work(x, y, metric)
+    finest, good_width = (1, 32) if metric.kind == "dtw" else (16, 64)
+    most_pairs = min(_TILE_PAIRS, WORK_PER_THREAD // work)
     height, width = 1 << (n - 1).bit_length(), 1 << (m - 1).bit_length()
     while max(height, width) > finest:
         pairs = min(height, n) * min(width, m)
@@ -108,7 +117,7 @@ def _tile_shape(x: Batch, y: Batch, metric: Metric, square: bool) -> tuple[int, 
             tasks = thread_count() * (8 * _TASKS_PER_THREAD if width > good_width else 2)
         else:
             tasks = thread_count() * (_TASKS_PER_THREAD if pairs > good_width else 1)
-        if pairs <= _TILE_PAIRS and (pairs * work <= _LEAST_WORK or pairs * tasks <= n * m):
+        if pairs <= most_pairs and (pairs * work <= _LEAST_WORK or pairs * tasks <= n * m):
             break
         if square:
             height = width = width // 2

@@ -3,6 +3,7 @@
 Both kernels do the same arithmetic in each cell, so they agree to the bit.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -15,12 +16,12 @@ from workbench.runtime.cpu import run_parallel
 from workbench.runtime.cpu_vectors import array, full, helper, kernel, load, minimum, store
 
 _ACROSS_BYTES = 128  # each cell waits for its left neighbour; four AVX2 registers hide the wait
-_BLOCK = 2048  # the side of the squares into which one long pair is cut
+_BLOCK = 2048  # the side of the squares into which one long pair is cut; Ctrl-C acts between them
 
 
 def fill(x: Batch, y: Batch, metric: Metric, out: np.ndarray, threaded: bool) -> None:
     x_lengths, y_lengths = lengths(x), lengths(y)
-    defined = _defined(x, y)
+    defined, longest = _defined(x, y), max(x.values.shape[2], y.values.shape[2])
     short = x_lengths[:, None] + y_lengths <= LONGEST_FLOAT32_PATH - x.values.shape[1]
     out.fill(np.nan)
 
@@ -33,7 +34,7 @@ def fill(x: Batch, y: Batch, metric: Metric, out: np.ndarray, threaded: bool) ->
         if not np.count_nonzero(pending):
             continue
         roots = np.ones(out.shape, cell)
-        if y.size >= 8 or y.values.shape[2] <= 64:  # else idle lanes cost more than a call a pair
+        if y.size >= 8 or longest <= 64:  # else idle lanes cost more than a call a pair
             sides = _side(x, x_lengths, metric, cell), _side(y, y_lengths, metric, cell)
             run = _across(cell, x.values.shape[1] > 1)
             run(*sides[0], *sides[1], y_lengths.argsort(), pending, roots)
@@ -119,7 +120,7 @@ def _across(dtype: np.dtype, multichannel: bool) -> Callable:
         packed = np.zeros((channels * width, lanes), real)
         row = np.empty((width + 1, lanes), real)  # cell j is at j + 1
         tolls = np.empty((x.shape[2] + width, lanes), real)  # by j - i: infinite off a lane's band
-        wall = full(real(np.inf), lanes)
+        zero, wall = full(real(0), lanes), full(real(np.inf), lanes)
         for first in range(0, len(y), lanes):
             group = shortest_first[first : first + lanes]
             y_length, x_length, lag, lead = y_lengths[group[-1]], 0, 0, 0
@@ -135,15 +136,17 @@ def _across(dtype: np.dtype, multichannel: bool) -> Callable:
                     continue
                 if x_lengths[a] != x_length:
                     x_length, lag, lead = x_lengths[a], 0, 0
+                    low, high = -x_length, y_length  # the j - i that are on every lane's band
                     for offset in range(x_length + y_length):
                         store(tolls, offset, 0, wall, 1)
                     for lane, b in enumerate(group):
                         back, ahead = _band(x_length, y_lengths[b], max(x_radii[a], y_radii[b]))
                         lag, lead = max(lag, back), max(lead, ahead)
+                        low, high = max(low, -back), min(high, ahead)
                         for offset in range(-min(back, x_length), min(ahead + 1, y_length)):
                             tolls[x_length + offset, lane] = 0
 
-                store(row, 0, 0, full(real(0), lanes), 1)
+                store(row, 0, 0, zero, 1)
                 for j in range(y_length):
                     store(row, j + 1, 0, wall, 1)
                 for i in range(x_length):
@@ -151,14 +154,18 @@ def _across(dtype: np.dtype, multichannel: bool) -> Callable:
                     corner, left = load(row, start, 0, wall), wall
                     store(row, start, 0, wall, 1)
                     for j in range(start, min(i + lead + 1, y_length)):
-                        difference = load(packed, j, 0, wall) - sample
-                        toll = load(tolls, x_length + j - i, 0, wall)
-                        cost = simd.multiply_add(difference, difference, toll)
-                        for c in range(1, channels):
-                            difference = load(packed, c * width + j, 0, wall) - x[a, c, i]
-                            cost = cost + difference * difference
                         above = load(row, j + 1, 0, wall)
-                        left, corner = cost + minimum(minimum(above, corner), left), above
+                        least, corner = minimum(minimum(corner, above), left), above
+                        if not low <= j - i <= high:
+                            least = least + load(tolls, x_length + j - i, 0, wall)
+                        # Channels are summed apart, so that the path's sum rounds once in a cell.
+                        cost = zero if multichannel else least
+                        for c in range(channels):
+                            difference = load(packed, c * width + j, 0, wall) - (
+                                x[a, c, i] if c else sample
+                            )
+                            cost = simd.multiply_add(difference, difference, cost)
+                        left = cost + least if multichannel else cost
                         store(row, j + 1, 0, left, 1)
                 for lane, b in enumerate(group):
                     if pending[a, b]:
@@ -177,11 +184,12 @@ def _one_pair(
     front = np.full((2, (x_length + y_length) // 2 + 1), np.inf, scale.dtype)
     front[y_length % 2, y_length // 2] = 0
     x, backwards = (np.ascontiguousarray(series, scale.dtype) for series in (x, y[:, ::-1]))
-    advance = partial(_within(scale.dtype), x, backwards, lag, lead, scale, front)
-    for wave in range(0, x_length + y_length, _BLOCK):
-        top = max(0, wave - y_length + 1, (wave - lead - _BLOCK) // 2 + 1)
-        bottom = min(wave, x_length - 1, (wave + lag + _BLOCK - 1) // 2)
-        corners = [(i, wave - i) for i in range(top + -top % _BLOCK, bottom + 1, _BLOCK)]
+    side = math.ceil(_BLOCK / math.sqrt(1 + len(x) // 16))
+    advance = partial(_within(scale.dtype), x, backwards, lag, lead, side, scale, front)
+    for wave in range(0, x_length + y_length, side):
+        top = max(0, wave - y_length + 1, (wave - lead - side) // 2 + 1)
+        bottom = min(wave, x_length - 1, (wave + lag + side - 1) // 2)
+        corners = [(i, wave - i) for i in range(top + -top % side, bottom + 1, side)]
         list((run_parallel if threaded else map)(advance, corners))
     return front[x_length % 2, x_length // 2]
 
@@ -191,33 +199,36 @@ def _within(dtype: np.dtype) -> Callable:
     real, series, index = dtype.type, array(dtype, 2), types.intp
     state = from_dtype(dtype), array(dtype, 2, writable=True), types.UniTuple(index, 2)
 
-    @kernel(series, series, index, index, *state, variant=dtype.name)
+    @kernel(series, series, index, index, index, *state, variant=dtype.name)
     def dtw_within(
         x: np.ndarray,
         y_backwards: np.ndarray,
         lag: int,
         lead: int,
+        side: int,
         scale: float,
         front: np.ndarray,
         corner: tuple[int, int],
     ) -> None:
         """Moves the front through a block by anti-diagonals, whose cells are independent."""
         (top, left), y_length = corner, y_backwards.shape[1]
-        bottom, right = min(top + _BLOCK, x.shape[1]) - 1, min(left + _BLOCK, y_length) - 1
-        costs = np.zeros(_BLOCK, real)
+        bottom, right = min(top + side, x.shape[1]) - 1, min(left + side, y_length) - 1
+        costs = np.zeros(side, real)
         for d in range(top + left, bottom + right + 1):
             i = max(top, d - right, (d - lead + 1) >> 1)
             count = min(bottom, d - left, (d + lag) >> 1) + 1 - i
             place = y_length - d + 2 * i
-            cells, sides = front[place & 1, place >> 1 :], front[~place & 1, (place - 1) >> 1 :]
+            cells, beside = front[place & 1, place >> 1 :], front[~place & 1, (place - 1) >> 1 :]
             for c in range(len(x)):
                 xs, ys = x[c, i:], y_backwards[c, y_length - 1 - d + i :]
                 for k in range(count):
                     difference = (xs[k] - ys[k]) * scale
-                    cost = difference * difference + costs[k] if c else difference * difference
-                    if c < len(x) - 1:
-                        costs[k] = cost
+                    if len(x) == 1:
+                        least = min(beside[k], beside[k + 1], cells[k])
+                        cells[k] = simd.multiply_add(difference, difference, least)
                     else:
-                        cells[k] = cost + min(sides[k], sides[k + 1], cells[k])
+                        costs[k] = simd.multiply_add(difference, difference, costs[k])
+            for k in range(count if len(x) > 1 else 0):
+                cells[k], costs[k] = costs[k] + min(beside[k], beside[k + 1], cells[k]), 0
 
     return dtw_within

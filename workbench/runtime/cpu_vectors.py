@@ -127,12 +127,15 @@ def convert(_: Any, vector: Any, dtype: Any) -> Any:
     return result(vector, dtype), emit
 
 
-def _lanewise(operation: Callable, function: Any = None, result: types.Type | None = None) -> Any:
+def _lanewise(
+    operation: Callable, function: Any = None, result: Any = None, scalars: bool = False
+) -> Any:
     """Makes a function of vectors, or extends one, from an operation on an LLVM builder."""
     function = function or (lambda: None)
+    kinds = (Vector, types.Float) if scalars else (Vector,)
 
     def infer(vector: Any, second: Any = None, third: Any = None) -> Any:
-        return (result or vector) if isinstance(vector, Vector) else None
+        return (result or vector) if isinstance(vector, kinds) else None
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         vector, operands = signature.args[0], []
@@ -144,15 +147,17 @@ def _lanewise(operation: Callable, function: Any = None, result: types.Type | No
         return operation(builder, *operands)
 
     type_callable(function)(lambda _: infer)
-    lower_builtin(function, Vector, types.VarArg(types.Any))(emit)
+    for kind in kinds:
+        lower_builtin(function, kind, types.VarArg(types.Any))(emit)
     return function
 
 
 def _llvm(name: str) -> Callable:
     def call(builder: Any, *operands: Any) -> Any:
-        vector = operands[0].type
-        signature = ir.FunctionType(vector, [vector] * len(operands))
-        full_name = f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}"
+        kind = operands[0].type
+        signature = ir.FunctionType(kind, [kind] * len(operands))
+        lanes = f"v{kind.count}" if isinstance(kind, ir.VectorType) else ""
+        full_name = f"llvm.{name}.{lanes}{getattr(kind, 'element', kind).intrinsic_name}"
         function = cgutils.get_or_insert_function(builder.module, signature, full_name)
         return builder.call(function, operands)
 
@@ -177,7 +182,7 @@ _lanewise(ir.IRBuilder.fmul, operator.mul)
 _lanewise(_llvm("fabs"), abs)
 sqrt = _lanewise(_llvm("sqrt"))
 power = _lanewise(_llvm("pow"))
-multiply_add = _lanewise(_llvm("fmuladd"))
+multiply_add = _lanewise(_llvm("fmuladd"), scalars=True)
 minimum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", b, a), b, a))
 larger_magnitude = _lanewise(_larger_magnitude)
 any_outside = _lanewise(_any_outside, result=types.boolean)
