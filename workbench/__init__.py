@@ -15,6 +15,7 @@ _NAMES = {
     "io": ["read_series", "read_interactions", "Interactions", "SeriesSet"],
     "training": ["SGD", "Adam", "RMSProp", "AdaGrad", "DivergenceError", "sweep"],
     "autoencoder": ["Autoencoder", "Popularity", "evaluate"],
+    "networks.local": ["local1d", "local1d_backward", "local2d", "local2d_backward"],
     "networks.layers": ["Local", "Conv", "Dense", "MaxPool", "AvgPool", "Dropout"],
     "networks.model": ["Network"],
     "networks.stages": ["Schedule"],

@@ -1,0 +1,159 @@
+"""A layer on the CPU: its activation, and its products shared among the cores."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy import float32, maximum, minimum
+
+from workbench.networks.cpu_kernels import COLUMNS, DWEIGHT, DX, FORWARD, walk
+from workbench.networks.geometry import Geometry
+from workbench.runtime.cpu import run_parallel, thread_count, timed
+from workbench.runtime.cpu_vectors import transposer
+from workbench.runtime.streams import ceil_div
+
+_SLICE = 1 << 17  # values that stay in cache between the steps of an activation
+_TASK = 1 << 23  # multiplications that repay the waking of a thread
+_NO_DWEIGHT = np.empty((0, 0, 0), float32)
+_L, _LA = float32(1.0507), float32(1.0507 * 1.6732)
+
+
+def _bent(low: float, high: float, slope: float, z: np.ndarray, scale: float = 1) -> np.ndarray:
+    inner = z.clip(low, high)
+    return scale * inner + slope * (z - inner)
+
+
+def _either(condition: np.ndarray, high: float, low: float) -> np.ndarray:
+    return maximum(condition * float32(high), float32(low))  # np.where is five times slower
+
+
+# Each activation, and its slope as a function of its result.
+_RULES: dict[str, tuple[Callable, Callable]] = {
+    "linear": (lambda z: z, lambda y: 1),
+    "relu": (lambda z: maximum(z, 0), lambda y: y > 0),
+    "leaky": (lambda z: maximum(z, 0.1 * z), lambda y: _either(y > 0, 1, 0.1)),
+    "relie": (lambda z: maximum(z, 0.01 * z), lambda y: _either(y > 0, 1, 0.01)),
+    "ramp": (lambda z: maximum(z, 0) + 0.1 * z, lambda y: _either(y > 0, 1.1, 0.1)),
+    "logistic": (lambda z: 1 / (1 + np.exp(-z)), lambda y: y * (1 - y)),
+    "loggy": (lambda z: np.tanh(z / 2), lambda y: (1 - y * y) / 2),
+    "tanh": (np.tanh, lambda y: 1 - y * y),
+    "elu": (lambda z: maximum(z, np.expm1(minimum(z, 0))), lambda y: minimum(y, 0) + 1),
+    "selu": (
+        lambda z: _L * maximum(z, 0) + _LA * np.expm1(minimum(z, 0)),
+        lambda y: np.where(y >= 0, _L, y + _LA),
+    ),
+    "hardtan": (lambda z: z.clip(-1, 1), lambda y: abs(y) < 1),
+    "lhtan": (lambda z: _bent(0, 1, 0.001, z), lambda y: _either((y > 0) & (y < 1), 1, 0.001)),
+    "plse": (
+        lambda z: _bent(-4, 4, 0.01, z, 1 / 8) + 0.5,
+        lambda y: _either((y >= 0) & (y <= 1), 1 / 8, 0.01),
+    ),
+    "stair": (lambda z: z // 2 + maximum(z % 2 - 1, 0), lambda y: y != np.floor(y)),
+}
+
+
+@timed("local_forward")
+def forward(
+    layer: Geometry, activation: str, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None
+) -> np.ndarray:
+    y = np.empty((len(x), layer.filters * layer.positions), float32)
+    z = np.empty(y.shape[::-1], float32)
+    _product(FORWARD, layer, _transposed(x.reshape(len(x), -1)), weight, z)
+    biases = None if bias is None else bias.repeat(len(z) // bias.size)
+
+    def finish(part: slice) -> None:
+        sums = z[part] if biases is None else z[part] + biases[part, None]
+        transposer(z.dtype)(_RULES[activation][0](sums), y[:, part])
+
+    _in_slices(finish, *z.shape)
+    return y.reshape(len(x), *layer.output_shape)
+
+
+@timed("local_backward")
+def backward(
+    layer: Geometry,
+    activation: str,
+    dy: np.ndarray,
+    x: np.ndarray,
+    weight: np.ndarray,
+    y: np.ndarray,
+    need_dx: bool,
+    into: tuple[Any, ...] | None = None,
+) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
+    dx, dweight, dbias = into or (None, None, None)
+    dy, y = dy.reshape(len(x), -1), y.reshape(len(x), -1)
+    g, sums = np.empty(y.shape[::-1], float32), np.empty(y.shape[1], float32)
+
+    def begin(part: slice) -> None:
+        values = dy[:, part] * _RULES[activation][1](y[:, part])
+        sums[part] = values.sum(0)
+        transposer(g.dtype)(values, g[part])
+
+    _in_slices(begin, *g.shape)
+    total = sums.reshape(*layer.bias_shape, -1).sum(-1)
+    dbias = total if dbias is None else np.add(dbias, total.reshape(dbias.shape), dbias)
+
+    image, add = _transposed(x.reshape(len(x), -1)), dweight is not None
+    dweight = dweight if add else np.empty(layer.weight_shape, float32)
+    _product(DWEIGHT, layer, image, weight, g, dweight, add)
+    if need_dx:
+        image.fill(0)
+        _product(DX, layer, image, weight, g)
+        change = _transposed(image).reshape(x.shape)
+        dx = change if dx is None else np.add(dx, change, dx)
+    return dx if need_dx else None, dweight, dbias
+
+
+def _in_slices(function: Callable[[slice], None], count: int, batch: int) -> None:
+    def run(start: int) -> None:
+        with np.errstate(all="ignore"):  # an overflow gives the limit, and NaN speaks for itself
+            function(slice(start, start + step))
+
+    step = 16 * ceil_div(_SLICE, 16 * batch)
+    run_parallel(run, range(0, count, step))
+
+
+def _transposed(matrix: np.ndarray) -> np.ndarray:
+    result, copy = np.empty(matrix.shape[::-1], float32), transposer(matrix.dtype)
+    if len(matrix) < len(result):
+        _in_slices(lambda part: copy(matrix[:, part], result[part]), *result.shape)
+    else:
+        _in_slices(lambda part: copy(matrix[part], result[:, part]), *matrix.shape)
+    return result
+
+
+def _product(
+    role: int,
+    layer: Geometry,
+    image: np.ndarray,
+    weight: np.ndarray,
+    output: np.ndarray,
+    dweight: np.ndarray = _NO_DWEIGHT,
+    add: bool = False,
+) -> None:
+    """Splits the work along an axis that is not summed over, so threads do not affect the bits."""
+    weight = weight.reshape(-1, layer.filters, layer.fan_in)
+    arrays = (
+        image,
+        weight,
+        output.reshape(layer.filters, -1),
+        dweight.reshape(-1, *weight.shape[1:]),
+    )
+    tiles = len(weight) * ceil_div(arrays[2].shape[1] // len(weight), COLUMNS)
+    sizes = [tiles, layer.filters, layer.fan_in]
+    tasks = min(thread_count(), ceil_div(output.size * (layer.fan_in + 16), _TASK))
+    if role == FORWARD:
+        axis, unit = (0, 1) if tiles >= tasks else (1, 6)
+    elif role == DWEIGHT:
+        axis, unit = (0, tiles // len(weight)) if len(weight) >= tasks else (2, 16)
+    else:
+        axis, unit = 2, layer.fan_in // layer.channels
+    units = ceil_div(sizes[axis], unit)
+    cuts = sorted({min(sizes[axis], units * task // tasks * unit) for task in range(tasks + 1)})
+
+    def run(span: tuple[int, int]) -> None:
+        spans = (span if each == axis else (0, size) for each, size in enumerate(sizes))
+        walk(role, layer, *arrays, add, *spans)
+
+    run_parallel(run, pairwise(cuts))
