@@ -132,6 +132,30 @@ def test_the_tour(run_all, tmp_path):
     page.screenshot(path=tmp_path / "restarted.png")
 
 
+def test_a_networks_panel_in_the_dark_theme(run_all, tmp_path):
+    code = """
+import workbench as wb
+X, y = wb.datasets.mnist()
+net = wb.Network((1, 28, 28), [wb.Local(8, 5, stride=2, activation="leaky"), wb.Dense(10)])
+wb.ui.TrainingPanel(net, X[::5], y[::5], validation=(X[1::5], y[1::5]), epochs=4)
+"""
+    page, _ = run_all("network", notebook_of(code))
+    page.evaluate(
+        "jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})"
+    )
+    panel = page.locator(".wb-panel")
+    presses = [("Start", "^Finished.*epoch 4.*accuracy"), ("Reset", "^Ready")]
+    presses += [("Step", "^Finished.*epoch 1"), ("Profile", "^Finished.*epoch 2")]
+    for button, outcome in presses:
+        panel.get_by_role("button", name=button).click()
+        status(page, outcome)
+    panel.locator(".wb-profile").wait_for()
+    page.screenshot(path=tmp_path / "profiled.png")
+    panel.get_by_role("button", name="Python").click()
+    assert "model.fit(X, labels, epochs=2)" in panel.locator("pre").inner_text()
+    page.screenshot(path=tmp_path / "python.png")
+
+
 def test_the_distance_panel_in_the_dark_theme(run_all, tmp_path):
     page, _ = run_all("distances", notebook_of("import workbench as wb\nwb.ui.DistancePanel()"))
     page.evaluate(

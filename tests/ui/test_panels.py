@@ -82,6 +82,43 @@ def test_a_change_while_idle_spares_the_model_until_start(model):
     assert model.get_parameters()["b1"].shape == (16,) and len(model.history) == 2
 
 
+def test_step_reset_profile_and_the_table_of_runs(model):
+    panel = wb.ui.TrainingPanel(model, TRAIN, validation=TEST)
+    for press in (panel.step, panel.profile):
+        press()
+        panel.wait()
+    assert len(model.history) == 2 and "Calls" in panel.details.value
+    score = model.history["ndcg@100"].iloc[-1]
+    panel.controls["noise"].value = 0.1
+    panel.reset()
+    assert "Ready" in panel.wait().status.value and model.history.empty
+    panel.step()
+    runs = panel.wait().runs
+    assert runs[["noise", "epoch"]].to_numpy().tolist() == [[0.5, 2], [0.1, 1]]
+    assert runs["ndcg@100"][1] == score
+    assert "noise" in panel.table.value and "hidden" not in panel.table.value
+
+
+@pytest.mark.parametrize("kind", ["autoencoder", "network"])
+def test_the_python_repeats_the_run(kind, model, device):
+    data, change = {"train": TRAIN}, "hidden"
+    if kind == "network":
+        layers = [wb.Local(2, 3, stride=3, activation="tanh"), wb.Dropout(0.1), wb.Dense(3)]
+        model = wb.Network((12,), layers, batch_size=8, schedule=wb.Schedule(3), device=device)
+        data = {"X": np.random.default_rng(0).normal(size=(60, 12)), "labels": [*"abc"] * 20}
+        change = "1.filters"
+    panel = wb.ui.TrainingPanel(model, *data.values(), epochs=2)
+    panel.controls[change].value = 16
+    for rate in (0.01, 0.003):
+        panel.controls["lr"].value = rate
+        panel.start()
+        panel.wait()
+    exec(code := panel.python(), data)
+    assert "=16" in code and "wb.Adam" in panel.details.value and len(model.history) == 4
+    for name, value in model.get_parameters().items():
+        assert np.array_equal(data["model"].get_parameters()[name], value)
+
+
 def test_fast_clicks_and_a_rerun_cell_leave_one_loop(model):
     panel = endless_panel(model)
     for _ in range(50):

@@ -61,6 +61,14 @@ def test_nearest_draws_ragged_neighbours_but_not_the_series_itself(device):
     assert list(from_end.axes[0].lines[1].get_ydata()) == [0, 1, 1]
 
 
+def test_local_filters_puts_each_filter_at_its_position():
+    weight = np.random.default_rng(0).normal(size=(3, 4, 2, 2, 2, 3))
+    picture = wb.ui.local_filters(weight, 1).axes[0].images[0].get_array()
+    assert picture.shape == (6, 12) and (picture[4:, 3:6] == weight[2, 1, 1, 0]).all()
+    with pytest.raises(ValueError, match="OH, OW"):
+        wb.ui.local_filters(weight[0, 0])
+
+
 def test_curves_show_the_run_and_the_baseline():
     run = pd.DataFrame({"epoch": [1, 2], "loss": [9, 7], "ndcg@100": [0.1, 0.3], "seconds": 1})
     plot = wb.ui.curves(run, baseline=0.5)

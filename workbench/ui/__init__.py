@@ -2,7 +2,17 @@
 
 from workbench.ui.distance_panel import DistancePanel
 from workbench.ui.distance_plots import heatmap, nearest
+from workbench.ui.sweep_plot import sweep_curves
 from workbench.ui.training_panel import TrainingPanel
-from workbench.ui.training_plots import curves, sweep_heatmap
+from workbench.ui.training_plots import curves, local_filters, sweep_heatmap
 
-__all__ = ["DistancePanel", "TrainingPanel", "curves", "heatmap", "nearest", "sweep_heatmap"]
+__all__ = [
+    "DistancePanel",
+    "TrainingPanel",
+    "curves",
+    "heatmap",
+    "local_filters",
+    "nearest",
+    "sweep_curves",
+    "sweep_heatmap",
+]

@@ -1,20 +1,26 @@
 """A panel that trains a model while its settings are changed."""
 
 import atexit
+import inspect
 import threading
-from dataclasses import replace
+from contextlib import nullcontext
+from html import escape
 from typing import Any
 from weakref import WeakSet
 
 import ipywidgets as widgets
+import pandas as pd
 
-from workbench.autoencoder import Autoencoder, Popularity, evaluate
-from workbench.training.optimizers import OPTIMIZERS
+from workbench.profiling import profile
+from workbench.training.loop import Row
 from workbench.ui.figures import throttled
 from workbench.ui.panel import Panel, control, rows_of, weakly
+from workbench.ui.training_controls import as_python, changed_settings, make_controls
 from workbench.ui.training_plots import Curves
 
-METRIC = "ndcg@100"
+# Each button's method and icon.
+BUTTONS = {"start": "play", "stop": "pause", "step": "step-forward", "reset": "undo"}
+BUTTONS |= {"profile": "clock-o", "python": "code"}
 
 # One panel trains at a time, so that rerunning a cell cannot leave an unseen loop behind.
 _panels: WeakSet["TrainingPanel"] = WeakSet()
@@ -30,80 +36,93 @@ def _stop_all() -> None:
 
 
 class TrainingPanel(Panel):
-    """Trains `model`, in place and in the background, for `epochs` more at each press of Start.
+    """Trains `model` on `data`, which is what its `fit` takes, in place and in the background.
 
     The learning rate acts on a run in flight. Any other setting starts again from new weights.
-    `controls` holds the inputs by name, for use from code.
+    Each button is a method, and `controls` holds the inputs by name, for use from code.
     """
 
-    def __init__(
-        self, model: Autoencoder, train: Any, *, validation: Any = None, epochs: int = 40
-    ) -> None:
+    def __init__(self, model: Any, *data: Any, validation: Any = None, epochs: int = 40) -> None:
         _stop_all()
-        self.model, self._train, self._validation = model, train, validation
-        self._settings = model.resolved(train)
-        self._optimizer = model.optimizer or self._settings["optimizer"]
+        self.model, self._data, self._validation = model, data, validation
+        names = inspect.signature(model.baseline).bind(*data, validation=validation).arguments
+        self._arguments = ", ".join(list(names)[:-1])
+        self._settings = model.resolved(*data)
+        self._settings["optimizer"] = model.optimizer or self._settings["optimizer"]
         self._changed: dict[str, str] = {}  # labels, by name, of settings the model has yet to get
-        self.controls = self._make_controls(epochs)
-        for name, widget in self.controls.items():
-            if name != "epochs":
-                widget.observe(weakly(self._on_change, name), "value")
-        start = widgets.Button(description="Start", icon="play", button_style="primary")
-        stop = widgets.Button(description="Stop", icon="stop")
-        start.on_click(weakly(self.start))
-        stop.on_click(weakly(self.stop))
-        super().__init__(rows_of(*self.controls.values()), widgets.HBox([start, stop]))
+        self._earlier: list[dict[str, Any]] = []
+        self._rates = [self._settings["optimizer"].lr] * len(model.history)
+        self._task, self._notice, self._is_reset = "", "", False
 
-        if validation is None:
-            self._chart = Curves(None)
-        else:
-            pair = validation if isinstance(validation, tuple | list) else (train, validation)
-            popularity = evaluate(Popularity(train), pair[0], pair[1], METRIC)
-            self._chart = Curves(METRIC, popularity["mean"].item())
-        self._notice = ""
+        self.controls = make_controls(self._settings)
+        self._values = {name: widget.value for name, widget in self.controls.items()}
+        for name, widget in self.controls.items():
+            widget.observe(weakly(self._on_change, name), "value")
+        self.controls["epochs"] = control(widgets.IntText, "Epochs", value=epochs)
+        buttons = [widgets.Button(description=name.title(), icon=BUTTONS[name]) for name in BUTTONS]
+        for name, button in zip(BUTTONS, buttons):
+            button.on_click(weakly(getattr(self, name)))
+            button.layout.width = "118px"
+        buttons[0].button_style = "primary"
+        super().__init__(rows_of(*self.controls.values()), rows_of(*buttons))
+        self.table, self.details = (widgets.HTML().add_class("jp-RenderedHTMLCommon") for _ in "12")
+        self.widget.children += self.table, self.details
+
+        scores: Row = {} if validation is None else model.baseline(*data, validation=validation)
+        self._metric, baseline = next(iter(scores.items()), (None, None))
+        self._chart = Curves(self._metric, baseline)
         self._show("Ready")
         _panels.add(self)
 
     def start(self) -> None:
-        """Presses Start. Use `wait()` before reading the model."""
-        if self._is_training():
-            return
+        """Trains for `epochs` more. Use `wait()` before reading the model."""
+        if not (self._is_training() and self._task == "start"):
+            self._ask("start")
+
+    def step(self) -> None:
+        """Trains for one epoch."""
+        self._ask("step")
+
+    def profile(self) -> None:
+        """Trains for one epoch, and shows its kernel table."""
+        self._ask("profile")
+
+    def reset(self) -> None:
+        """Stops, and goes back to new weights. The run stays in grey and in `runs`."""
+        self._is_reset = True
+        self._ask("reset")
+
+    def python(self) -> str:
+        """Shows and returns the code that repeats the run's finished epochs from new weights."""
+        code = as_python(type(self.model), self._settings, self._arguments, list(self._rates))
+        self.details.value = f"<pre>{escape(code)}</pre>"
+        return code
+
+    @property
+    def runs(self) -> pd.DataFrame:
+        """A row for each run: its settings, and its last epoch's scores."""
+        rows = self._earlier + [self._values | last for last in self._last_scores()]
+        return pd.DataFrame(rows, pd.RangeIndex(1, len(rows) + 1, name="run"))
+
+    def _last_scores(self) -> list[dict[Any, Any]]:
+        last = self.model.history.tail(1).filter(["epoch", "loss", self._metric])
+        return last.rename(columns={"loss": "training loss"}).to_dict("records")
+
+    def _ask(self, task: str) -> None:
         for panel in list(_panels):
             panel.stop()
+        self._task = task
         self._request_run()
 
     def _is_training(self) -> bool:
         with self._lock:
             return self._wanted or (self.running and not self._stop.is_set())
 
-    def _make_controls(self, epochs: int) -> dict[str, Any]:
-        def choice(label: str, value: Any, *options: Any) -> Any:
-            is_text = isinstance(value, str)
-            kind = widgets.Dropdown if is_text else widgets.SelectionSlider
-            # Only on release, or a drag would restart the run at every notch.
-            traits = {} if is_text else {"continuous_update": False}
-            return control(kind, label, options=sorted({value, *options}), value=value, **traits)
-
-        settings, optimizer = self._settings, self._optimizer
-        rates = [float(f"{digit}e{power}") for power in range(-5, 1) for digit in (1, 3)]
-        return {
-            "lr": choice("Learning rate", optimizer.lr, *rates),
-            "hidden": choice("Hidden units", settings["hidden"], *(2**n for n in range(1, 11))),
-            "weight_decay": choice("Weight decay", optimizer.weight_decay, 0, *rates[:-2]),
-            "noise": choice("Noise", settings["noise"], *(n / 10 for n in range(10))),
-            "batch_size": choice(
-                "Batch size", settings["batch_size"], *(8 << n for n in range(10))
-            ),
-            "epochs": control(widgets.IntText, "Epochs", value=epochs),
-            "optimizer": choice("Optimiser", type(optimizer).__name__, *OPTIMIZERS),
-            "loss": choice("Loss", settings["loss"], "marginal", "multinomial"),
-        }
-
     def _on_change(self, name: str) -> None:
         widget = self.controls[name]
         with self._lock:
             if name == "lr" and self.model.optimizer:
-                self.model.optimizer.lr = widget.value
+                self.model.optimizer.lr = self._values["lr"] = widget.value
                 return
             self._changed[name] = widget.description
             if self._is_training():
@@ -113,42 +132,58 @@ class TrainingPanel(Panel):
 
     def _run(self) -> None:
         with _turn:
+            task = self._task
             self._apply_changes()
+            if task == "reset":
+                return self._show("Ready")
             self._say(f"Training on {self.model.device.name}. {self._notice}")
+            draw = throttled(lambda: self._show("Training"))
+
+            def on_epoch(row: Row) -> None:
+                self._rates[int(row["epoch"]) - 1 :] = [self.model.optimizer.lr]
+                draw()
+
+            capture = profile(self.model.device.name) if task == "profile" else nullcontext()
             try:
-                self.model.fit(
-                    self._train,
-                    epochs=self.controls["epochs"].value,
-                    validation=self._validation,
-                    callback=throttled(lambda: self._show("Training")),
-                    stop=self._stop,
-                )
+                with capture as kernels:
+                    self.model.fit(
+                        *self._data,
+                        epochs=self.controls["epochs"].value if task == "start" else 1,
+                        validation=self._validation,
+                        callback=on_epoch,
+                        stop=self._stop,
+                    )
+                if kernels is not None:
+                    self.details.value = kernels._repr_html_() or escape(repr(kernels))
             finally:
+                del self._rates[len(self.model.history) :]  # divergence undoes epochs
                 self._show("Stopped" if self._stop.is_set() else "Finished")
 
     def _apply_changes(self) -> None:
         with self._lock:
             self._notice = ""
-            if not self._changed:
+            if not (self._changed or self._is_reset):
                 return
-            values = {name: widget.value for name, widget in self.controls.items()}
-            kind = OPTIMIZERS[values["optimizer"]]
-            optimizer = self._optimizer if isinstance(self._optimizer, kind) else kind(values["lr"])
-            tuning: dict[str, Any] = {name: values[name] for name in ("lr", "weight_decay")}
-            settings = {name: values[name] for name in self._changed if name not in tuning}
-            had_trained = len(self.model.history) > 0
-            self.model.configure(**settings | {"optimizer": replace(optimizer, **tuning)})
-            changed, self._changed = ", ".join(self._changed.values()), {}
-        if had_trained:
-            self._notice = f"{changed} changed: restarted from new weights."
+            values = {name: self.controls[name].value for name in self._values}
+            settings = changed_settings(self._settings, values)
+            finished = [self._values | last for last in self._last_scores()]
+            self.model.configure(**settings)
+            self._settings, self._values, self._rates = settings, values, []
+            changed, self._changed, self._is_reset = ", ".join(self._changed.values()), {}, False
+        if finished:
+            self._notice = f"{changed} changed: restarted from new weights." if changed else ""
+            self._earlier += finished
             self._chart.new_run()
 
     def _show(self, state: str) -> None:
-        history = self.model.history
-        self.picture.value = self._chart.show(history).png()
+        self.picture.value = self._chart.show(self.model.history).png()
         text = f"{state} on {self.model.device.name}"
-        if len(history):
-            last = history.iloc[-1]
-            text += f": epoch {last.epoch:.0f}, loss {last.loss:.4g}"
-            text += f", {METRIC} {last[METRIC]:.3f}" if METRIC in last else ""
+        for last in self._last_scores():
+            text += f": epoch {last['epoch']}, loss {last['training loss']:.4g}"
+            text += f", {self._metric} {last[self._metric]:.3f}" if self._metric in last else ""
+        if self._earlier:
+            runs = self.runs
+            alike = [name for name in self._values if runs[name].nunique() == 1]
+            table = runs.drop(columns=alike).reset_index().tail(10)
+            self.table.value = table.to_html(index=False, float_format="{:.4g}".format, border=0)
         self._say(f"{text}. {self._notice}")

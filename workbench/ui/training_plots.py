@@ -1,7 +1,8 @@
-"""Pictures of training: learning curves, and a sweep's results."""
+"""Pictures of training: learning curves, a local layer's filters, and a sweep's results."""
 
 from collections.abc import Iterable
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,9 +10,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from workbench.training.checks import whole
 from workbench.ui.figures import COLORS, GREY, Plot, plain
 
 EARLIER_RUNS = 5
+BASELINES = {"accuracy": "commonest class", "r2": "mean"}  # for a ranking metric, popularity
 
 
 class Curves:
@@ -33,16 +36,17 @@ class Curves:
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
             axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         if baseline is not None:
-            self._draw_baseline(panes[-1], baseline)
+            self._draw_baseline(panes[-1], baseline, BASELINES.get(columns[-1], "popularity"))
         self.new_run()
 
     @staticmethod
-    def _draw_baseline(axes: Axes, value: float) -> None:
+    def _draw_baseline(axes: Axes, value: float, name: str) -> None:
         axes.axhline(value, color="black", linestyle="--", linewidth=1)
         # Unseen, but it widens the axis, so that a tie is not magnified into a win.
         axes.plot([0, 0], [0.8 * value, 1.2 * value], linestyle="")
         place = axes.get_yaxis_transform()
-        axes.annotate("popularity", (1, value), (0, -18), place, "offset points", ha="right")
+        offset = 0, -18 if name == "popularity" else 4
+        axes.annotate(name, (1, value), offset, place, "offset points", ha="right")
 
     def new_run(self) -> None:
         """Turns the latest few runs to grey, and drops those before them."""
@@ -70,11 +74,34 @@ def first_metric(columns: Iterable[str]) -> str | None:
 
 
 def curves(history: pd.DataFrame, metric: str | None = None, baseline: float | None = None) -> Plot:
-    """A model's `history`. `baseline` is popularity's value of the metric."""
+    """A model's `history`. `baseline` is the metric's value for `model.baseline`."""
     metric = metric or first_metric(history)
     if (metric or baseline is not None) and metric not in history:
         raise ValueError(f"the history has no {metric or 'metric'}: fit with validation data")
     return Curves(metric, baseline).show(history)
+
+
+def local_filters(weight: Any, filter: int = 0, channel: int = 0) -> Plot:
+    """One filter of a 2-D local layer, drawn at each position (past 32 a side, at every nth)."""
+    if np.ndim(weight) != 6:
+        raise ValueError(f"weight must be (OH, OW, filters, channels, kh, kw): {np.shape(weight)}")
+    down, across, filters, channels, kh, kw = weight.shape
+    chosen = whole("filter", filter, 0, filters - 1), whole("channel", channel, 0, channels - 1)
+    skip = -(-max(down, across) // 32)
+    tiles = np.asarray(weight[::skip, ::skip, chosen[0], chosen[1]], float)
+    rows, columns, limit = *tiles.shape[:2], np.abs(tiles).max()
+    picture = tiles.transpose(0, 2, 1, 3).reshape(rows * kh, columns * kw)
+    plot = Plot((5.6, 4.7), layout="constrained")
+    axes = plot.subplots(subplot_kw={"xlabel": "output column", "ylabel": "output row"})
+    xs, ys = (skip * (np.arange(count + 1) - 0.5) for count in (columns, rows))
+    image = axes.imshow(picture, "RdBu_r", extent=(xs[0], xs[-1], ys[-1], ys[0]))
+    image.set(clim=(-limit, limit), interpolation="nearest")
+    axes.vlines(xs, ys[0], ys[-1], GREY, linewidth=0.6)
+    axes.hlines(ys, xs[0], xs[-1], GREY, linewidth=0.6)
+    axes.locator_params(integer=True)
+    axes.set_title(f"Filter {filter}, channel {channel}, at each position", loc="left")
+    plot.colorbar(image, label="weight")
+    return plot
 
 
 def sweep_heatmap(
