@@ -3,19 +3,24 @@
 import ctypes
 import struct
 import sys
+from functools import cache
 from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 
 import workbench as wb
-from workbench.profiling import cupti
-from workbench.profiling.records import DRIVER, KERNEL, MEMCPY, MEMSET, PEER_MEMCPY, RUNTIME
+from workbench.profiling import capture as capturing
+from workbench.profiling import cupti, nvtx
+from workbench.profiling.records import DRIVER, KERNEL, MARKER, MEMCPY, MEMSET, PEER_MEMCPY, RUNTIME
+from workbench.runtime import DeviceError
+from workbench.runtime.selection import NoGpuError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUPTI is used on Linux only")
 
 UNASKED = 17
 SIZES = {KERNEL: 216, MEMCPY: 96, PEER_MEMCPY: 96, MEMSET: 88, DRIVER: 40, RUNTIME: 40, UNASKED: 48}
+SIZES[MARKER] = 56
 CALLS = {
     (1, 7): b"cuLaunchKernel_ptsz",
     (2, 7): b"cudaLaunchKernel_v7000",
@@ -24,18 +29,33 @@ CALLS = {
 MANGLED, PLAIN = (ctypes.create_string_buffer(name) for name in (b"_Z5scalePfi", b"f"))
 
 
-def api(kind, callback, start, end, thread=1):
-    return struct.pack("IIQQIIII", kind, callback, start, end, 99, thread, 0, 0)
+INSTANT, START, END = 1, 2, 4
+text = cache(ctypes.create_string_buffer)  # kept alive, as CUPTI keeps its strings
 
 
-def activity(kind, start, end, direction=0):
-    return struct.pack("IB11xQQ", kind, direction, start, end).ljust(SIZES[kind], b"\xee")
+def api(kind, callback, start, end, thread=1, call=0):
+    return struct.pack("IIQQIIII", kind, callback, start, end, 99, thread, call, 0)
 
 
-def kernel(name, start, end):
-    record = bytearray(activity(KERNEL, start, end))
+def activity(kind, start, end, direction=0, size=8, stream=7, call=0):
+    ids = [0, 1, stream, *[0xEE] * 4 * (kind == PEER_MEMCPY), call]
+    record = struct.pack(f"IB3xQQQ{len(ids)}I", kind, direction, size, start, end, *ids)
+    return record.ljust(SIZES[kind], b"\xee")
+
+
+def kernel(name, start, end, stream=7, call=0):
+    record = bytearray(b"\xee" * SIZES[KERNEL])
+    struct.pack_into("IHH", record, 0, KERNEL, 0, 40)
+    struct.pack_into("QQQIII", record, 16, start, end, 0, 0, 1, stream)
+    struct.pack_into("8i", record, 52, 100_000, 2, 3, 32, 4, 1, 1024, 512)
+    struct.pack_into("I", record, 92, call)
     struct.pack_into("P", record, 104, ctypes.addressof(name))
     return bytes(record)
+
+
+def marker(flags, time, number, name=None, thread=1):
+    address = ctypes.addressof(text(name)) if name else 0
+    return struct.pack("IIQ6IPP", MARKER, flags, time, number, 2, 99, thread, 0, 0, address, 0)
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)
@@ -51,6 +71,7 @@ class FakeCupti:
 
     def __init__(self):
         self.buffers, self.enabled, self.dropped, self.refusals = [], set(), 0, {}
+        self.cuptiActivityEnableRuntimeApi, self.cuptiActivityEnableDriverApi = Mock(), Mock()
 
     def __getitem__(self, name):
         return {"cuptiActivityGetNextRecord": next_record}[name]
@@ -90,7 +111,9 @@ class FakeCupti:
 @pytest.fixture
 def fake(monkeypatch):
     library = FakeCupti()
-    monkeypatch.setattr(cupti, "driver", Mock)
+    monkeypatch.setattr(capturing, "start_driver", Mock)
+    for module, _ in nvtx._LIBRARIES.values():
+        monkeypatch.delitem(sys.modules, module, raising=False)
     monkeypatch.setattr(cupti, "load_cupti", lambda: library)
     return library
 
@@ -152,7 +175,7 @@ def test_dropped_and_unfinished_records_are_reported(fake):
     fake.buffers = [[kernel(PLAIN, 0, 0), kernel(PLAIN, 5, 0), kernel(PLAIN, 5, 6)]]
     prof = capture()
     assert totals(prof.kernels) == {"f": (1, 1)}
-    assert "1,002 records were dropped" in str(prof)
+    assert prof.dropped == 1002 and "1,002 records were dropped" in str(prof)
 
 
 @pytest.mark.parametrize(("status", "cure"), [(39, "Another tool"), (15, "update the driver")])
@@ -181,6 +204,52 @@ def test_missing_libcupti_names_the_package(monkeypatch):
 
 
 def test_asking_for_a_missing_gpu_is_an_error(monkeypatch):
-    monkeypatch.setattr(cupti, "driver", lambda: None)
-    with pytest.raises(RuntimeError, match="no NVIDIA driver"):
+    monkeypatch.setattr(capturing, "start_driver", Mock(side_effect=NoGpuError("No driver")))
+    with pytest.raises(DeviceError, match="No driver"):
         capture()
+
+
+def test_a_broken_driver_is_not_passed_over_in_silence(monkeypatch):
+    monkeypatch.delenv("WORKBENCH_DEVICE", raising=False)
+    monkeypatch.setattr(capturing, "start_driver", Mock(side_effect=DeviceError("error 804")))
+    with wb.profile() as prof:
+        pass
+    assert "error 804" in str(prof)
+
+
+def test_events_hold_each_launch_and_copy_in_full(fake):
+    fake.buffers = [[kernel(PLAIN, 10, 30, stream=9), activity(MEMCPY, 30, 1030, 1, size=5 << 30)]]
+    prof = capture()
+    launch, copy = prof.events.to_dict("records")
+    expected = {"grid_x": 100_000, "grid_y": 2, "grid_z": 3, "block_x": 32, "block_y": 4}
+    expected |= {"block_z": 1, "registers": 40, "shared_bytes": 1536, "stream": 9, "bytes": 0}
+    assert {name: launch[name] for name in expected} == expected
+    assert (copy["bytes"], copy["stream"], copy["start_ns"]) == (5 << 30, 7, launch["end_ns"])
+    assert len(prof.launches) == len(prof.copies) == 1 and prof.wall_s > 0
+
+
+def test_work_belongs_to_the_innermost_range_around_its_launch(fake):
+    # Ranges on thread 1: step 100-900, and in it layer 200-300. On thread 2: load 0-500.
+    markers = [marker(START, 100, 1, b"step"), marker(START, 200, 2, b"layer"), marker(END, 300, 2)]
+    markers += [marker(END, 900, 1), marker(END, 20, 77), marker(INSTANT, 120, 4, b"mark")]
+    markers += [marker(START, 110, 3, b"load", thread=2), marker(END, 500, 3, thread=1)]
+    launches = [(50, 1, ""), (150, 1, "step"), (250, 1, "layer"), (350, 1, "step"), (950, 1, "")]
+    launches += [(250, 2, "load"), (600, 2, ""), (250, 3, "layer")]
+    records = []
+    for call, (time, thread, _) in enumerate(launches, start=1):
+        records += [api(RUNTIME, 7, time, time + 9, thread, call)]
+        records += [api(DRIVER, 7, time + 1, time + 8, thread, call)]
+        records += [kernel(PLAIN, 2000 + call, 2001 + call, call=call)]  # long after the range
+    copies = [activity(kind, 3000, 3001, 1, call=3) for kind in (MEMCPY, PEER_MEMCPY, MEMSET)]
+    fake.buffers = [markers, records + copies]
+    events = capture().events.query("section == 'gpu'").sort_values("start_ns")
+    assert list(events["range"]) == [name for *_, name in launches] + ["layer"] * 3
+
+
+@pytest.mark.parametrize("heard", [True, False])
+def test_a_library_that_cupti_cannot_hear_is_named(fake, monkeypatch, heard):
+    def mark(name):
+        fake.buffers.append([marker(INSTANT, 1, 1, name.encode())] * heard)
+
+    monkeypatch.setitem(sys.modules, "nvtx", SimpleNamespace(mark=mark))
+    assert ("Ranges from nvtx are not seen" in str(capture())) is not heard

@@ -1,18 +1,19 @@
 """`wb.profile()`: CUPTI's records and the workbench's own CPU timings, in one table."""
 
-import os
-import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import pandas as pd
-
 from workbench.profiling import cupti
-from workbench.profiling.table import EVENT_COLUMNS, Profile, summarize
-from workbench.runtime import DeviceError, cpu
+from workbench.profiling.records import cpu_table, to_events
+from workbench.profiling.table import Profile
+from workbench.runtime import Cpu, DeviceError, cpu
+from workbench.runtime.selection import NoGpuError, parse_device, start_driver
 
 _open = threading.Lock()
+_CPU_ONLY = "CPU time is recorded only for the workbench's own kernels."
+_UNSEEN = "Work in a child process, or under a profiler started inside this one, is not seen."
 
 
 @contextmanager
@@ -21,54 +22,64 @@ def profile(device: str | None = None) -> Iterator[Profile]:
 
     The workbench's own CPU kernels are listed too. With no GPU, or with device="cpu", they are
     all that is listed. The profile is filled in when the block ends, even by an exception.
+    Queries that do no work, such as cudaGetDevice and cudaGetLastError, are left out.
     """
-    recording = _gpu_recording(device)
     result = Profile()
-    timings: list[tuple[str, str, int]] = []
+    recording = _gpu_recording(device, result)
+    timings: list[tuple[str, int, int, int]] = []
+    to_wall_clock = time.time_ns() - time.perf_counter_ns()  # which CUPTI's records follow
 
     def listen(name: str, start: int, end: int) -> None:
-        timings.append(("cpu", name, end - start))
+        timings.append((name, threading.get_ident(), start + to_wall_clock, end + to_wall_clock))
 
     if not _open.acquire(blocking=False):
         raise RuntimeError("Profiles do not nest: end the open wb.profile() or %%nvprof first.")
     with ExitStack() as stack:
         stack.callback(_open.release)
-        stack.callback(_fill, result, timings, recording)
+        capturing = stack.enter_context(ExitStack())
         if recording:
-            stack.enter_context(recording)
+            capturing.enter_context(recording)
         cpu.listeners.append(listen)
-        stack.callback(cpu.listeners.remove, listen)
-        yield result
+        capturing.callback(cpu.listeners.remove, listen)
+        started = time.time_ns()
+        try:
+            yield result
+        finally:
+            capturing.close()
+            _fill(result, started, timings, recording)
 
 
-def _gpu_recording(device: str | None) -> cupti.Recording | None:
+def _gpu_recording(device: str | None, result: Profile) -> cupti.Recording | None:
     """Asks the driver and not `select_device`, which would want PyCUDA."""
-    device = device or os.environ.get("WORKBENCH_DEVICE")
-    if device and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
-        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
-    if device == "cpu":
+    choice = parse_device(device)
+    try:
+        return None if choice == "cpu" else cupti.Recording(start_driver())
+    except DeviceError as error:
+        if choice is not None:
+            raise
+        if not isinstance(error, NoGpuError):
+            result.notes.append(f"The GPU was not recorded. {error}")
         return None
-    if cuda := cupti.driver():
-        return cupti.Recording(cuda)
-    if device:
-        raise DeviceError("There is no NVIDIA driver or GPU to profile. wb.devices() says more.")
-    return None
 
 
 def _fill(
-    result: Profile, timings: list[tuple[str, str, int]], recording: cupti.Recording | None
+    result: Profile,
+    started: int,
+    timings: list[tuple[str, int, int, int]],
+    recording: cupti.Recording | None,
 ) -> None:
-    events = pd.DataFrame(timings, columns=EVENT_COLUMNS)
-    if recording:
-        events = pd.concat([events, recording.events]) if timings else recording.events
-        result.notes += recording.notes
-    result.rows = summarize(events)
+    wall_s = ((recording.ended_ns if recording else time.time_ns()) - started) / 1e9
+    events = to_events([*(recording.tables if recording else ()), cpu_table(timings)], started)
+    cards = events.device[events.section == "gpu"].unique().tolist()
+    models = [recording.card(card) for card in cards] if recording else []
+    idle = f"No kernels were profiled. {_UNSEEN if recording else _CPU_ONLY}"
     if timings:
         result.notes.append("CPU kernels show CPU time, in the workbench's own code only.")
-    elif result.kernels.empty:
-        unseen = (
-            "Work in a child process, or under a profiler started inside this one, is not seen."
-            if recording
-            else "CPU time is recorded only for the workbench's own kernels."
-        )
-        result.notes.append(f"No kernels were profiled. {unseen}")
+    result.fill(
+        events,
+        wall_s=wall_s,
+        dropped=recording.dropped if recording else 0,
+        source=", ".join(models) or (Cpu().model if timings else ""),
+        note="" if cards or timings else idle,
+        notes=recording.notes if recording else (),
+    )

@@ -4,21 +4,30 @@ import ctypes
 import os
 import struct
 import sys
+import time
 from contextlib import ExitStack, suppress
 from ctypes import byref
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
 import pandas as pd
 
-from workbench.profiling.records import API_KINDS, GPU_KINDS, RECORD, decode, to_events
-from workbench.profiling.table import EVENT_COLUMNS
+from workbench.profiling import nvtx
+from workbench.profiling.records import API_KINDS, GPU_KINDS, MARKER, Records, decode, to_tables
 
 _BUFFER_BYTES = 8 << 20
 _FORCED_FLUSH = 1
 _SYSTEM_CLOCK = "_ZNSt6chrono3_V212system_clock3nowEv"  # nanoseconds, as CUPTI's default clock
+# Queries that do no work, yet are most of PyTorch's calls. Recording them would slow each launch.
+_UNRECORDED = {
+    "Runtime": {"cudaGetLastError": 10, "cudaPeekAtLastError": 11, "cudaGetDevice": 17},
+    "Driver": {"cuCtxGetDevice": 16, "cuCtxGetCurrent": 304, "cuDevicePrimaryCtxGetState": 392}
+    | {"cuKernelGetAttribute": 686, "cuKernelGetName": 719},
+}
 _BUSY = (
     "Another tool holds CUPTI, which serves one at a time. End torch.profiler's block first, "
     "or start Python outside Nsight, compute-sanitizer and cuda-gdb."
@@ -31,31 +40,39 @@ _CURES = {
 
 
 @cache
-def driver() -> ctypes.CDLL | None:
-    """NVIDIA's driver, if it is there and has a GPU to offer."""
-    with suppress(OSError):
-        cuda = ctypes.CDLL("libcuda.so.1")
-        if cuda.cuInit(0) == 0:
-            return cuda
+def load_cupti() -> ctypes.CDLL:
+    """The copy already in the process if there is one (PyTorch pins its own): two would clash."""
+    name = _loaded_name()
+    if name is None:
+        with suppress(ImportError, RuntimeError, OSError):
+            ctypes.CDLL(_installed_path())
+        name = _loaded_name()
+    if name is None:
+        raise RuntimeError(
+            "GPU profiles need libcupti. Run `pip install nvidia-cuda-cupti` "
+            "(nvidia-cuda-cupti-cu12 for CUDA 12), or time only the CPU with "
+            'wb.profile(device="cpu").'
+        )
+    nvtx.report_to(name)
+    return ctypes.CDLL(name)
+
+
+def _loaded_name() -> str | None:
+    for name in ("libcupti.so.13", "libcupti.so.12"):
+        with suppress(OSError):
+            ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
+            return name
     return None
 
 
-@cache
-def load_cupti() -> ctypes.CDLL:
-    """The copy already in the process if there is one (PyTorch pins its own): two would clash."""
-    for name in ("libcupti.so.13", "libcupti.so.12"):
-        with suppress(OSError):
-            return ctypes.CDLL(name, mode=os.RTLD_NOLOAD)
-    try:
-        from cuda.pathfinder import load_nvidia_dynamic_lib
+def _installed_path() -> str | None:
+    """NVIDIA's wheel, which PyTorch and JAX bring, else a toolkit's or conda's copy."""
+    for folder in getattr(find_spec("nvidia"), "submodule_search_locations", ()):
+        if wheels := sorted(Path(folder).glob("*/lib/libcupti.so.1[23]")):
+            return str(wheels[0])
+    from cuda.pathfinder import load_nvidia_dynamic_lib
 
-        return ctypes.CDLL(load_nvidia_dynamic_lib("cupti").abs_path)
-    except (ImportError, RuntimeError) as error:
-        raise RuntimeError(
-            'GPU profiles need libcupti. Run `pip install "cuda-pathfinder>=1.4.1" '
-            "nvidia-cuda-cupti` (nvidia-cuda-cupti-cu12 for CUDA 12), or time only the CPU with "
-            'wb.profile(device="cpu").'
-        ) from error
+    return load_nvidia_dynamic_lib("cupti").abs_path
 
 
 class _Buffers:
@@ -84,9 +101,9 @@ class _Buffers:
 
         self.lend, self.take_back = lend, take_back
 
-    def drain(self, cupti: ctypes.CDLL) -> np.ndarray:
+    def drain(self, cupti: ctypes.CDLL) -> Records:
         """Decodes and frees every buffer that has come back."""
-        parts = [np.empty(0, RECORD)]
+        parts = [decode(cupti, np.empty(0, np.uint8))]
         with suppress(BlockingIOError):
             while True:
                 address, used = struct.unpack("PN", os.read(self._queue, 16))
@@ -94,18 +111,23 @@ class _Buffers:
                     contents = (ctypes.c_uint8 * used).from_address(address)
                     parts.append(decode(cupti, np.frombuffer(contents, np.uint8)))
                 ctypes.CDLL(None).free(ctypes.c_void_p(address))
-        return np.concatenate(parts)
+        return {
+            kind: pd.concat([part.pop(kind) for part in parts], ignore_index=True)
+            for kind in list(parts[0])
+        }
 
 
 _buffers = cache(_Buffers)  # CUPTI keeps the callbacks' addresses for the life of the process
 
 
 class Recording:
-    """One capture. `events` and `notes` are filled in when its `with` block ends."""
+    """One capture. Its public attributes are filled in when its `with` block ends."""
 
     def __init__(self, cuda: ctypes.CDLL) -> None:
-        self.events = pd.DataFrame(columns=EVENT_COLUMNS)
+        self.tables: list[pd.DataFrame] = []
         self.notes: list[str] = []
+        self.dropped = self.ended_ns = 0
+        self._probed: list[str] = []
         self._cuda, self._cupti = cuda, load_cupti()
 
     def __enter__(self) -> None:
@@ -114,8 +136,9 @@ class Recording:
         if getattr(torch_profiler, "_is_profiler_enabled", False):
             raise RuntimeError(_BUSY)
 
-        # Registered every time: torch.profiler leaves its own buffers, and a clock in CPU cycles.
         buffers = _buffers()
+        buffers.drain(self._cupti)  # clears what Ctrl-C left, and compiles the decoder beforehand
+        # Registered every time: torch.profiler leaves its own buffers, and a clock in CPU cycles.
         self._call("RegisterCallbacks", buffers.lend.ctypes, buffers.take_back.ctypes)
         clock = ctypes.CDLL("libstdc++.so.6")[_SYSTEM_CLOCK]
         self._cupti.cuptiActivityRegisterTimestampCallback(clock)
@@ -123,10 +146,14 @@ class Recording:
         # Unwinds from the bottom, so that the profiler's own waiting is in no API row.
         with ExitStack() as stack:
             stack.callback(self._collect)
-            self._enable(stack, GPU_KINDS)
+            self._enable(stack, (*GPU_KINDS, MARKER))
+            self._probed = nvtx.probe()
             stack.callback(self._cupti.cuptiActivityFlushAll, _FORCED_FLUSH)
             stack.callback(self._synchronize)
             self._enable(stack, API_KINDS)
+            for api, calls in _UNRECORDED.items():
+                for call in calls.values():
+                    getattr(self._cupti, f"cuptiActivityEnable{api}Api")(call, 0)
             self._ending = stack.pop_all()
 
     def __exit__(self, *error: object) -> None:
@@ -153,6 +180,7 @@ class Recording:
                 errors.append(cuda.cuCtxSynchronize())
                 cuda.cuCtxPopCurrent_v2(byref(context))
                 cuda.cuDevicePrimaryCtxRelease_v2(device)
+        self.ended_ns = time.time_ns()
         if any(errors):
             self.notes.append(f"The GPU reported CUDA error {max(errors)}: rows may be missing.")
 
@@ -161,10 +189,15 @@ class Recording:
         self._cupti.cuptiActivityFlushAll(_FORCED_FLUSH)  # other threads may have gone on
         self._cupti.cuptiActivityGetNumDroppedRecords(None, 0, byref(dropped))
         records = _buffers().drain(self._cupti)
-        finished = (records["start"] > 0) & (records["end"] >= records["start"])
-        self.events = to_events(self._cupti, records[finished])
-        if lost := dropped.value + np.count_nonzero(~finished):
-            self.notes.append(f"{lost:,} records were dropped or unfinished: totals are too low.")
+        self.notes += nvtx.unheard(self._probed, records[MARKER])
+        self.tables, unfinished = to_tables(self._cupti, records)
+        self.dropped = dropped.value + unfinished
+
+    def card(self, ordinal: int) -> str:
+        device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+        self._cuda.cuDeviceGet(byref(device), ordinal)
+        self._cuda.cuDeviceGetName(name, len(name), device)
+        return name.value.decode()
 
     def _call(self, function: str, *arguments: Any) -> None:
         if status := getattr(self._cupti, f"cuptiActivity{function}")(*arguments):

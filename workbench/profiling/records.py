@@ -1,4 +1,4 @@
-"""Decodes CUPTI's activity buffers, with no Python work per record.
+"""Decodes CUPTI's activity buffers into events, with no Python work per launch.
 
 Kinds and offsets are those of cupti_activity.h, the same from CUDA 12.8 to 13.5.
 """
@@ -6,20 +6,45 @@ Kinds and offsets are those of cupti_activity.h, the same from CUDA 12.8 to 13.5
 import ctypes
 import re
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import numba
 import numpy as np
 import pandas as pd
+from pandas.api.types import union_categoricals
 
-MEMCPY, MEMSET, DRIVER, RUNTIME, KERNEL, PEER_MEMCPY = 1, 2, 4, 5, 10, 22
+from workbench.profiling import nvtx
+
+MEMCPY, MEMSET, DRIVER, RUNTIME, KERNEL, MARKER, PEER_MEMCPY = 1, 2, 4, 5, 10, 12, 22
 GPU_KINDS = (KERNEL, MEMCPY, PEER_MEMCPY, MEMSET)  # KERNEL is CUPTI's CONCURRENT_KERNEL
 API_KINDS = (RUNTIME, DRIVER)
 
-# `key` tells the names of one kind apart: a string's address, a callback id or a copy's direction.
-RECORD = np.dtype([(field, np.int64) for field in ("kind", "key", "thread", "start", "end")])
+_SHAPE = [f"{part}_{axis}" for part in ("grid", "block") for axis in "xyz"]
+_NUMBERS = dict.fromkeys(["start_ns", "end_ns", "bytes"], "i8") | dict.fromkeys(
+    ["device", "stream", "thread", *_SHAPE, "registers", "shared_bytes"], "i4"
+)
 
-_SMALLEST_RECORD = 40
+# Each field's type and offset. `key` tells the names of one kind apart: a string's address, a
+# callback id or a copy's direction. `call` ties GPU work to the API call that started it.
+_ON_GPU = {"start_ns": ("i8", 16), "end_ns": ("i8", 24)}
+_COPY = _ON_GPU | {"key": ("u1", 4), "bytes": ("i8", 8), "device": ("i4", 32), "stream": ("i4", 40)}
+_CALL = {"key": ("u4", 4), "start_ns": ("i8", 8), "end_ns": ("i8", 16), "thread": ("i4", 28)}
+LAYOUTS = {
+    KERNEL: _ON_GPU
+    | {"registers": ("u2", 6), "device": ("i4", 40), "stream": ("i4", 48)}
+    | {field: ("i4", 52 + 4 * i) for i, field in enumerate([*_SHAPE, "static", "dynamic"])}
+    | {"call": ("u4", 92), "key": ("u8", 104)},
+    MEMCPY: _COPY | {"call": ("u4", 44)},
+    PEER_MEMCPY: _COPY | {"call": ("u4", 60)},
+    MEMSET: _COPY | {"call": ("u4", 44)},
+    RUNTIME: _CALL | {"call": ("u4", 32)},
+    DRIVER: _CALL | {"call": ("u4", 32)},
+    MARKER: {"flags": ("u4", 4), "time": ("i8", 8), "id": ("u4", 16)}
+    | {"thread": ("i4", 28), "key": ("u8", 40)},
+}
+
+_SMALLEST_RECORD = 16
 _DIRECTIONS = dict(
     enumerate(
         ["HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"], start=1
@@ -27,64 +52,107 @@ _DIRECTIONS = dict(
 )
 _CALLBACK_DOMAINS = {DRIVER: 1, RUNTIME: 2}
 
+Records = dict[int, pd.DataFrame]  # by kind
+
 
 @numba.njit(cache=True)
-def _walk(next_record: Callable[..., int], buffer: np.ndarray, records: np.ndarray) -> int:
-    u32, i64 = buffer.view(np.uint32), buffer.view(np.int64)
+def _offsets(next_record: Callable[..., int], buffer: np.ndarray) -> np.ndarray:
+    offsets = np.empty(len(buffer) // _SMALLEST_RECORD, np.intp)
     cursor = np.zeros(1, np.intp)
-    count = 0
-    while count < len(records):
+    for count in range(len(offsets)):
         if next_record(buffer.ctypes.data, len(buffer), cursor.ctypes.data):
-            break
-        at = cursor[0] - np.intp(buffer.ctypes.data)
-        record = records[count]
-        record.kind = kind = u32[at // 4]
-        if kind in API_KINDS:
-            record.key, record.thread = u32[(at + 4) // 4], u32[(at + 28) // 4]
-            record.start, record.end = i64[(at + 8) // 8], i64[(at + 16) // 8]
-            count += 1
-        elif kind in GPU_KINDS:
-            if kind != MEMSET:
-                record.key = i64[(at + 104) // 8] if kind == KERNEL else buffer[at + 4]
-            record.start, record.end = i64[(at + 16) // 8], i64[(at + 24) // 8]
-            count += 1
-    return count
+            return offsets[:count]
+        offsets[count] = cursor[0] - np.intp(buffer.ctypes.data)
+    return offsets
 
 
-def decode(cupti: ctypes.CDLL, buffer: np.ndarray) -> np.ndarray:
+def decode(cupti: ctypes.CDLL, buffer: np.ndarray) -> Records:
     """The records in a buffer's bytes. Their sizes vary by release, so CUPTI does the stepping."""
     next_record = cupti["cuptiActivityGetNextRecord"]
     next_record.argtypes = [ctypes.c_size_t] * 3
-    records = np.zeros(len(buffer) // _SMALLEST_RECORD, RECORD)
-    return records[: _walk(next_record, buffer, records)].copy()
+    offsets = _offsets(next_record, buffer)
+
+    def read(starts: np.ndarray, dtype: str, offset: int) -> np.ndarray:
+        return buffer.view(dtype)[(starts + offset) // np.dtype(dtype).itemsize]
+
+    kinds, records = read(offsets, "u4", 0), {}
+    for kind, layout in LAYOUTS.items():
+        starts = offsets[kinds == kind]
+        fields = {field: read(starts, *place) for field, place in layout.items()}
+        records[kind] = pd.DataFrame(fields, copy=False)
+    return records
 
 
-def to_events(cupti: ctypes.CDLL, records: np.ndarray) -> pd.DataFrame:
-    """A row per record (section, name, ns), each distinct name being looked up once."""
-    records = records[~_made_by_runtime(records)]
-    codes, pairs = pd.factorize(records["key"] << 8 | records["kind"])
-    names = pd.Categorical([_name(cupti, pair & 255, pair >> 8) for pair in pairs.tolist()])
-    is_api = np.isin(records["kind"], API_KINDS).astype(np.int8)
-    return pd.DataFrame(
-        {
-            "section": pd.Categorical.from_codes(is_api, ["gpu", "api"]),
-            "name": names[codes],
-            "ns": records["end"] - records["start"],
-        }
-    )
+def to_tables(cupti: ctypes.CDLL, records: Records) -> tuple[list[pd.DataFrame], int]:
+    """Names the records, in place. Returns each kind's table, and how many were unfinished."""
+    unfinished = 0
+    for kind in (*GPU_KINDS, *API_KINDS):
+        finished = (records[kind].start_ns > 0) & (records[kind].end_ns >= records[kind].start_ns)
+        if not finished.all():
+            unfinished += int((~finished).sum())
+            records[kind] = records[kind][finished].copy()
+    ranges = nvtx.ranges_of_calls(records.pop(MARKER), [records[kind] for kind in API_KINDS])
+    records[DRIVER] = records[DRIVER][~_made_by_runtime(records[DRIVER], records[RUNTIME])].copy()
+    records[KERNEL]["shared_bytes"] = records[KERNEL].pop("static") + records[KERNEL].pop("dynamic")
+    for kind, table in records.items():
+        table["name"] = _labels(table.pop("key"), partial(_name, cupti, kind))
+        table["section"] = _same("api" if kind in API_KINDS else "gpu", len(table))
+        calls = table.pop("call")
+        if kind in GPU_KINDS:
+            table["range"] = _labels(ranges.reindex(calls, fill_value=0), nvtx.text_at)
+    return list(records.values()), unfinished
 
 
-def _made_by_runtime(records: np.ndarray) -> np.ndarray:
+def cpu_table(timings: list[tuple[str, int, int, int]]) -> pd.DataFrame:
+    """From (name, thread, start, end). Thread ids are cut to 32 bits, as CUPTI cuts them."""
+    table = pd.DataFrame(timings, columns=["name", "thread", "start_ns", "end_ns"])
+    table = table.assign(name=_labels(table["name"], str), section=_same("cpu", len(table)))
+    return table.astype({"thread": "i4", "start_ns": "i8", "end_ns": "i8"})
+
+
+def to_events(tables: list[pd.DataFrame], origin: int) -> pd.DataFrame:
+    """One table, with times from `origin`, threads numbered from 1, and 0 for what does not apply.
+
+    Most rows are API calls, whose zeros are never written and so take no memory.
+    """
+    columns: dict[str, Any] = {
+        column: union_categoricals([table.get(column, _same("", len(table))) for table in tables])
+        for column in ("section", "name", "range")
+    }
+    edges = np.cumsum([0, *map(len, tables)])
+    threads = np.unique(np.concatenate([t.thread.unique() for t in tables if "thread" in t]))
+    for column, dtype in _NUMBERS.items():
+        columns[column] = values = np.zeros(edges[-1], dtype)
+        for table, start, end in zip(tables, edges, edges[1:]):
+            if column in table:
+                part = table.pop(column)
+                values[start:end] = threads.searchsorted(part) + 1 if column == "thread" else part
+    columns["start_ns"] -= origin
+    columns["end_ns"] -= origin
+    return pd.DataFrame(columns, copy=False)
+
+
+def _labels(keys: pd.Series, name_of: Callable[[Any], str]) -> pd.Categorical:
+    """Looks each distinct key up once."""
+    codes, distinct = pd.factorize(keys)
+    return pd.Categorical(pd.Index(map(name_of, distinct.tolist()), dtype=str))[codes]
+
+
+def _same(label: str, count: int) -> pd.Categorical:
+    return pd.Categorical.from_codes(np.zeros(count, np.int8), [label])
+
+
+def _made_by_runtime(driver: pd.DataFrame, runtime: pd.DataFrame) -> np.ndarray:
     """Marks driver calls inside a runtime call of the same thread, which would count twice."""
-    inside = np.zeros(len(records), bool)
-    is_runtime, is_driver = records["kind"] == RUNTIME, records["kind"] == DRIVER
-    start, end = records["start"], records["end"]
-    for thread in pd.unique(records["thread"][is_runtime]):
-        here = records["thread"] == thread
-        outer, inner = np.flatnonzero(here & is_runtime), np.flatnonzero(here & is_driver)
-        outer = outer[np.argsort(start[outer], kind="stable")]
-        latest = np.searchsorted(start[outer], start[inner], side="right") - 1
-        inside[inner] = (latest >= 0) & (end[inner] <= end[outer[latest]])
+    inside = np.zeros(len(driver), bool)
+    for thread in np.intersect1d(driver.thread.unique(), runtime.thread.unique()):
+        here, there = (driver.thread == thread).to_numpy(), (runtime.thread == thread).to_numpy()
+        starts, ends = (runtime[time].to_numpy()[there] for time in ("start_ns", "end_ns"))
+        starts.sort()
+        ends.sort()
+        # Begun before it and not ended before it: the runtime calls around each driver call.
+        begun = starts.searchsorted(driver.start_ns[here], side="right")
+        inside[here] = begun > ends.searchsorted(driver.end_ns[here])
     return inside
 
 

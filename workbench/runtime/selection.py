@@ -34,16 +34,22 @@ class NoGpuError(DeviceError):
 
 def select_device(spec: str | None = None) -> Cpu | Gpu:
     """None means WORKBENCH_DEVICE, else a GPU when one works, else the CPU."""
+    choice = parse_device(spec)
+    if choice is None:
+        return _default_device()
+    return open_gpu(choice) if isinstance(choice, int) else _CPU
+
+
+def parse_device(spec: str | None) -> int | str | None:
+    """A card's number, or "cpu", or None if neither the caller nor WORKBENCH_DEVICE chose."""
     if spec is None:
-        spec = os.environ.get("WORKBENCH_DEVICE")
-        if not spec:
-            return _default_device()
-    if spec == "cpu":
-        return _CPU
+        spec = os.environ.get("WORKBENCH_DEVICE") or None
+    if spec is None or spec == "cpu":
+        return spec
     match = isinstance(spec, str) and re.fullmatch(r"cuda(?::(\d+))?", spec)
     if not match:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {spec!r}")
-    return open_gpu(int(match[1] or 0))
+    return int(match[1] or 0)
 
 
 def open_gpu(index: int) -> Gpu:
@@ -95,22 +101,28 @@ def _default_device() -> Cpu | Gpu:
     return _CPU
 
 
-@cache
-def _cards() -> list[tuple[str, tuple[int, int]]]:
-    """Each card's name and compute capability."""
-    # Asked without PyCUDA, so that a card is noticed even where PyCUDA is what is missing.
+def start_driver() -> ctypes.CDLL:
+    """NVIDIA's driver. It needs no GPU package, so a card is noticed where those are missing."""
     try:
-        status = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1").cuInit(0)
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         raise NoGpuError(
             f"No NVIDIA driver found. A GPU needs the driver, then the GPU packages. {_INSTALL}"
         ) from None
+    status = library.cuInit(0)
     if status == _NO_DEVICE:
         raise NoGpuError(
             "The NVIDIA driver sees no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
         )
     if status:
         raise DeviceError(f"The NVIDIA driver failed to start (error {status}). Check nvidia-smi.")
+    return library
+
+
+@cache
+def _cards() -> list[tuple[str, tuple[int, int]]]:
+    """Each card's name and compute capability."""
+    start_driver()
     try:
         driver = import_module("pycuda.driver")
         major, _ = compiler_version()
