@@ -20,7 +20,7 @@ _NAMES = {
     "networks.model": ["Network"],
     "networks.stages": ["Schedule"],
     "loading": ["load"],
-    "profiling": ["profile"],
+    "profiling": ["profile", "read_profile", "parse_profile", "compare"],
     "ui.magics": ["load_ipython_extension"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

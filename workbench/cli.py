@@ -24,13 +24,27 @@ def main(arguments: Sequence[str] | None = None) -> None:
         epilog="Other options go to JupyterLab; write them as --port=8890.",
     )
     lab.add_argument("folder", nargs="?", type=Path, default="workbench-notebooks", metavar="DIR")
+    explain = commands.add_parser("explain", help="show a profiler's log, and what it means")
+    explain.add_argument("log", metavar="LOG")
     options, extra = parser.parse_known_args(arguments)
     if options.command == "lab":
         open_lab(options.folder.expanduser().resolve(), extra)
     elif extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    elif options.command == "explain":
+        explain_log(options.log)
     else:
         print_devices()
+
+
+def explain_log(path: str) -> None:
+    try:
+        profile = workbench.read_profile(path)
+    except (OSError, ValueError) as error:
+        sys.exit(f"workbench: {error}")
+    if profile.note:
+        sys.exit(f"workbench: {path}: {' '.join(profile.notes)}")
+    print(f"{profile}\n\n{profile.findings()}")
 
 
 def print_devices() -> None:

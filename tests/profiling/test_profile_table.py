@@ -8,12 +8,13 @@ import pytest
 
 import workbench as wb
 from workbench.profiling import Profile
-from workbench.profiling.table import EVENT_COLUMNS, format_time, summarize
+from workbench.profiling.table import format_time
 from workbench.runtime import cpu
 
 
 def profile_of(*events):
-    return Profile(summarize(pd.DataFrame(events, columns=EVENT_COLUMNS)))
+    frame = pd.DataFrame(events, columns=["section", "name", "end_ns"])
+    return Profile().fill(frame.assign(start_ns=0))
 
 
 @pytest.mark.parametrize(

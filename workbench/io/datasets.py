@@ -70,6 +70,14 @@ def mnist() -> tuple[np.ndarray, np.ndarray]:
         return file["images"][:, None] / np.float32(255), file["labels"].astype(np.int64)
 
 
+def profile(name: str) -> Path:
+    """The file of a bundled GPU profile, such as "dsstne-movielens", for `wb.read_profile`."""
+    files = {file.stem: file for file in (resource_dir("data") / "profiles").glob("*.txt")}
+    if name not in files:
+        raise ValueError(f"unknown profile {name!r}; choose from {sorted(files)}")
+    return files[name]
+
+
 def synthetic_movielens(
     users: int = 138_493, items: int = 26_744, entries: int = 20_000_263, seed: int = 0
 ) -> Interactions:

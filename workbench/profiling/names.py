@@ -4,6 +4,7 @@ import re
 
 API_NAME = re.compile(r"cuda[A-Z]\w*|cu[A-Z]\w*")
 _NAMESPACE = re.compile(r"\(anonymous namespace\)::|<unnamed>::|\b\w++::")
+_COPY = re.compile(r"(?:\[[\w ]{0,20}[mM]emcpy|Memcpy\b)(?: ([A-Z])[a-z]{0,8}?-?to-?([A-Z]))?")
 
 
 def short_name(name: str, width: int = 80) -> str:
@@ -15,3 +16,12 @@ def short_name(name: str, width: int = 80) -> str:
         if letter == "(" and not depth and at and name[at - 1] != " ":
             return name[:at]
     return name if len(name) <= width else name[: width - 1] + "…"
+
+
+def base_name(name: str) -> str:
+    """What all tools' spellings share: a kernel's bare name, "memcpy HtoD" or "memset"."""
+    if copy := _COPY.match(name):
+        return f"memcpy {copy[1]}to{copy[2]}" if copy[1] else "memcpy"
+    if re.match(r"\[(CUDA )?memset|Memset ", name):
+        return "memset"
+    return short_name(name, len(name)).partition("<")[0].rstrip(".…")

@@ -1,9 +1,9 @@
 """A profile: a row per kernel, copy or API call, shown as nvprof shows it."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from html import escape
 from os import PathLike
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,6 @@ import pandas as pd
 from workbench.profiling.names import short_name
 
 SECTIONS = {"gpu": "GPU activities", "cpu": "CPU kernels", "api": "API calls"}
-EVENT_COLUMNS = ["section", "name", "ns"]
 COLUMNS = ["section", "name", "share", "total_s", "calls", "avg_s", "min_s", "max_s"]
 FORMULA_STARTS = "=+-@\t\r'"  # a spreadsheet runs such a cell, unless an apostrophe comes first
 
@@ -44,18 +43,26 @@ def format_bytes(count: float) -> str:
 
 def summarize(events: pd.DataFrame, by: str = "section") -> pd.DataFrame:
     """From a row per event to a row per name."""
-    ns = events.ns if "ns" in events else events.end_ns - events.start_ns
-    durations = ns.astype("int64").groupby([events[by], events["name"]], observed=True)
+    durations = (events.end_ns - events.start_ns).groupby(
+        [events[by], events["name"]], observed=True
+    )
     rows = durations.agg(total_s="sum", avg_s="mean", min_s="min", max_s="max") / 1e9
     return rows.assign(calls=durations.size()).reset_index().astype({by: str, "name": str})
 
 
-def idle_gaps(events: pd.DataFrame) -> np.ndarray:
-    """The seconds of each stretch, between the first event and the last, in which none ran."""
-    gaps = np.sort(events.start_ns)[1:] - np.sort(events.end_ns)[:-1]
-    return gaps[gaps > 0] / 1e9
+def idle_gaps(events: pd.DataFrame) -> pd.DataFrame:
+    """Each stretch between the first event and the last in which none ran, and what it follows."""
+    by_end = events.sort_values("end_ns", kind="stable")[:-1]
+    idle_s = (np.sort(events.start_ns)[1:] - by_end.end_ns) / 1e9
+    return pd.DataFrame({"idle_s": idle_s, "after": by_end["name"]})[idle_s > 0]
 
 
+def busy_time(events: pd.DataFrame) -> float:
+    span_ns = events.end_ns.max() - events.start_ns.min() if len(events) else 0
+    return float(span_ns / 1e9 - idle_gaps(events).idle_s.sum())
+
+
+@dataclass(eq=False, repr=False)
 class Profile:
     """Where the time went. Made from summary rows, or empty until `fill` gives it events.
 
@@ -64,20 +71,13 @@ class Profile:
     profile is empty; `notes` holds all that a reader of the table should know.
     """
 
-    def __init__(
-        self,
-        rows: pd.DataFrame | None = None,
-        *,
-        source: str = "",
-        note: str = "",
-        notes: Iterable[str] = (),
-    ) -> None:
-        self.rows = rows
-        self.events: pd.DataFrame | None = None
-        self.wall_s: float | None = None
-        self.dropped = 0
-        self.source, self.note = source, note
-        self.notes = [*filter(None, [note, *notes])]
+    rows: pd.DataFrame | None = None
+    source: str = ""
+    note: str = ""
+    notes: list[str] = field(default_factory=list)
+    dropped: int = 0
+    wall_s: float | None = None
+    events: pd.DataFrame | None = None
 
     def fill(
         self,
@@ -100,10 +100,9 @@ class Profile:
         """Every row, in seconds. `share` is of its section's total: gpu, cpu or api."""
         if self.rows is None:
             raise RuntimeError("The profile is not finished: read it after the `with` block.")
-        totals = self.rows.groupby("section").total_s.transform("sum")
-        rows = self.rows.assign(
-            share=(self.rows.total_s / totals).fillna(0.0),
-            place=self.rows.section.map(list(SECTIONS).index),
+        rows = self.rows.assign(place=self.rows.section.map(list(SECTIONS).index))
+        rows["share"] = (rows.total_s / rows.groupby("section").total_s.transform("sum")).fillna(
+            0.0
         )
         rows = rows.sort_values(["place", "total_s"], ascending=[True, False], ignore_index=True)
         return rows[COLUMNS]
@@ -124,14 +123,6 @@ class Profile:
         if self.events is None or not set(wanted) <= set(self.events):
             return pd.DataFrame(columns=wanted, dtype="int64")
         return self.events.loc[self.events.section == "gpu", wanted]
-
-    @property
-    def busy_s(self) -> float | None:
-        """The time for which a GPU was at work, overlaps counted once. It needs timestamps."""
-        events = self.gpu_events()
-        if events.empty:
-            return None
-        return float((events.end_ns.max() - events.start_ns.min()) / 1e9 - idle_gaps(events).sum())
 
     @property
     def launches(self) -> pd.DataFrame:
@@ -158,11 +149,17 @@ class Profile:
         rows = rows.sort_values(["whole", "range", "total_s"], ascending=False, ignore_index=True)
         return rows[["range", "name", *COLUMNS[3:]]]
 
+    def findings(self) -> pd.DataFrame:
+        """Warnings, then notes: level, rule, and a message with its numbers and what to try."""
+        from workbench.profiling.findings import explain
+
+        return explain(self)
+
     def plot(self, top: int = 10) -> Any:
         """Bars for the `top` rows of each section."""
         from workbench.ui.profile_plots import bars
 
-        return bars(self, top)
+        return bars(self.to_frame(), top)
 
     def timeline(self, **options: Any) -> Any:
         """A plot of what ran when, by stream."""
@@ -180,7 +177,7 @@ class Profile:
         """Writes `to_frame()` for a spreadsheet, or for `read_profile`."""
         rows = self.to_frame()
         rows["name"] = [f"'{name}" if name[:1] in FORMULA_STARTS else name for name in rows["name"]]
-        rows.to_csv(Path(path), index=False, encoding="utf-8-sig")
+        rows.to_csv(path, index=False, encoding="utf-8-sig")
 
     def table(self) -> pd.DataFrame:
         """nvprof's columns, as text."""
@@ -190,7 +187,7 @@ class Profile:
         """What is printed above the table: source, wall time, copies, ranges and notes."""
         lines = [f"Source: {self.source}"] if self.source else []
         if self.wall_s:
-            busy = self.busy_s
+            busy = busy_time(self.gpu_events())
             share = f", GPU busy {format_time(busy)} ({busy / self.wall_s:.1%})" if busy else ""
             lines.append(f"Wall time {format_time(self.wall_s)}{share}")
         for name, size, rate in self.copies[["name", "bytes", "bytes_per_s"]].to_numpy():

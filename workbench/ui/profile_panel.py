@@ -1,0 +1,52 @@
+"""A panel that filters and sorts a profile, or a pasted log, and explains it."""
+
+import ipywidgets as widgets
+
+from workbench.profiling import Profile, parse_profile
+from workbench.profiling.table import as_html
+from workbench.ui.panel import Panel, control, rows_of, weakly
+from workbench.ui.profile_plots import bars
+
+ORDERS = {"Time": "total_s", "Calls": "calls", "Avg": "avg_s", "Max": "max_s", "Name": "name"}
+MOST_ROWS = 200  # of each section
+
+
+class ProfilePanel(Panel):
+    """A pasted log stands in for `profile` until the box is cleared. `rows` are those shown."""
+
+    def __init__(self, profile: Profile | None = None) -> None:
+        if not isinstance(profile, Profile | None):
+            raise TypeError("give a profile, from wb.profile or wb.read_profile, or nothing")
+        self._given, self._log = profile or parse_profile(""), None
+        self.controls = {
+            "filter": control(widgets.Text, "Filter", placeholder="part of a name"),
+            "sort": control(widgets.Dropdown, "Sort by", options=list(ORDERS)),
+            "log": control(
+                widgets.Textarea, "Paste a log", placeholder="nvprof, Nsight or PyTorch"
+            ),
+        }
+        # JupyterLab styles tables, in either theme, only inside this class.
+        self._findings, self._table = (
+            widgets.HTML().add_class("jp-RenderedHTMLCommon") for _ in "ab"
+        )
+        self._table.layout = {"max_height": "380px", "overflow": "auto"}
+        super().__init__(rows_of(*self.controls.values()), self._findings, self._table)
+        self._run()
+        for widget in self.controls.values():
+            widget.observe(weakly(self._request_run), "value")
+
+    def _run(self) -> None:
+        text, order, log = (widget.value for widget in self.controls.values())
+        if log != self._log:
+            self.profile, self._log = parse_profile(log) if log.strip() else self._given, log
+            self._headlines = self.profile.headlines()
+            self._findings.value = self.profile.findings()._repr_html_()
+        every = self.profile.to_frame()
+        found = every[every["name"].str.contains(text.strip(), case=False, regex=False)]
+        ordered = found.sort_values(["section", ORDERS[order]], ascending=[False, order == "Name"])
+        self.rows = ordered.groupby("section").head(MOST_ROWS)
+        self._table.value = as_html(self.rows, self._headlines)
+        self.picture.layout.display = "" if len(found) else "none"
+        if len(found):
+            self.picture.value = bars(found, top=6).png()
+        self._say(f"Showing {len(self.rows):,} of {len(every):,} rows.")
