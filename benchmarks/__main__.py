@@ -9,7 +9,14 @@ from importlib import import_module
 from benchmarks import timing
 from workbench.runtime import Cpu, Gpu, select_device
 
-SUITES = ["gpu_distances", "gpu_autoencoder", "cpu_distances", "cpu_autoencoder"]
+SUITES = [
+    "gpu_distances",
+    "gpu_autoencoder",
+    "cpu_distances",
+    "cpu_autoencoder",
+    "cpu_local",
+    "cluster",
+]
 HEADER = "| work | ours | peer | speed-up | note |\n|---|---|---|---|---|"
 
 

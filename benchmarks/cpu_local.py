@@ -1,0 +1,29 @@
+"""Locally connected layers on the CPU, forward plus backward, beside PyTorch on the same cores."""
+
+import tracemalloc
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from benchmarks.local_shapes import SHAPES, check_step, our_step, peer_step, tensors
+from benchmarks.timing import Row, wall_time
+from workbench.runtime.cpu import thread_count
+
+
+def run() -> Iterator[Row]:
+    torch.set_num_threads(thread_count())
+    for shape in SHAPES:
+        arrays = tensors(shape, "cpu")
+        check_step(shape, arrays, device="cpu")
+        ours = partial(our_step, shape, *arrays, device="cpu")
+        repeats = 3 if arrays[1].numel() > 5e6 else 25
+        times = [wall_time(call, repeats) for call in (ours, partial(peer_step, shape, *arrays))]
+
+        tracemalloc.start()
+        results = ours()
+        scratch = tracemalloc.get_traced_memory()[1] - sum(each.nbytes for each in results)
+        tracemalloc.stop()
+        share = scratch / (arrays[0].nbytes + arrays[3].nbytes)
+        note = f"scratch is {share:.1f} times input plus output"
+        yield Row(str(shape), times[0], "unfold + bmm", times[1], note)
