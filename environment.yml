@@ -28,6 +28,10 @@ dependencies:
   - scipy
   - threadpoolctl
   - tqdm
+  # Clusters.
+  - dask-core
+  - distributed
+  - zarr
   # The tests.
   - nbval
   - pytest
