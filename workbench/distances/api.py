@@ -1,12 +1,11 @@
 """cdist, pdist and knn."""
 
-from numbers import Integral
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
-from workbench.distances.job import Job
+from workbench.distances.inputs import checked_k, is_lazy
+from workbench.distances.job import Job, matrix_at_once
 from workbench.distances.metrics import parse_metric
 
 
@@ -23,11 +22,13 @@ def cdist(
     progress: bool = True,
     stream: object = None,
     device: str | None = None,
+    client: Any = None,
 ) -> Any:
     """The (n, m) distances from each series of X to each of Y, or of X if Y is left out.
 
     X, Y: (n, length), (n, channels, length), a list of series, or what read_series returns.
-        Host data gives a NumPy array; device data gives a device array.
+        Host data gives a NumPy array; device data gives a device array; a Dask array gives a
+        lazy Dask array.
     metric: cityblock (l1, manhattan), euclidean (l2), sqeuclidean, chebyshev, minkowski (with p),
         cosine, correlation or dtw.
     radius: DTW's band, in samples (30) or as a share of the length ("7%", rounded up).
@@ -36,14 +37,14 @@ def cdist(
     out: an array to fill and return, such as a memmap larger than memory.
     progress: show a bar once a job has run for two seconds.
     stream: the CUDA stream to order the work on; by default, that of the input.
+    client: a Dask client, whose workers share the job, each on its own `device`.
     """
-    with Job(X, Y, parse_metric(metric, p, radius), normalize, dtype, device, stream, out) as job:
-        result = job.result((job.x.size, job.y.size))
-        symmetric = job.x is job.y
-        for rows, columns, x, y in job.blocks(progress, triangle=symmetric, in_place=job.on_device):
-            block = result if (x.size, y.size) == result.shape else result[rows, columns]
-            mirror = block if x is y else result[columns, rows] if symmetric else None
-            job.backend.distances(x, y, job.metric, block, mirror)
+    chosen = parse_metric(metric, p, radius)
+    as_given = client is None and out is None and dtype is None and device is None and not normalize
+    if as_given and (result := matrix_at_once(X, Y, chosen, stream)) is not None:
+        return result
+    with _job(client, X, Y, chosen, normalize, dtype, device, stream, out) as job:
+        result = job.matrix(progress)
     return result if out is None else out
 
 
@@ -61,28 +62,10 @@ def pdist(
     device: str | None = None,
 ) -> Any:
     """The distances between the series of X, in SciPy's condensed form. Arguments are cdist's."""
-    with Job(
-        X, None, parse_metric(metric, p, radius), normalize, dtype, device, stream, out
-    ) as job:
-        n = job.x.size
-        result = job.result((n * (n - 1) // 2,))
-        for rows, columns, x, y in job.blocks(progress, triangle=True):
-            block = job.empty((x.size, y.size), job.dtype)
-            job.backend.distances(x, y, job.metric, block, block if x is y else None)
-            if job.on_device:
-                job.backend.condense(block, result, n, rows.start, columns.start)
-            else:
-                _condense(block, result, n, rows.start, columns.start)
+    chosen = parse_metric(metric, p, radius)
+    with Job(X, None, chosen, normalize, dtype, device, stream, out) as job:
+        result = job.condensed(progress)
     return result if out is None else out
-
-
-def _condense(block: np.ndarray, result: np.ndarray, n: int, top: int, left: int) -> None:
-    """Copies the part of a block that lies above the diagonal to its condensed place."""
-    for row, values in enumerate(block, top):
-        first = max(left, row + 1)
-        start = row * (2 * n - row - 3) // 2 + first - 1
-        above = values[first - left :]
-        result[start : start + len(above)] = above
 
 
 def knn(
@@ -98,22 +81,21 @@ def knn(
     progress: bool = True,
     stream: object = None,
     device: str | None = None,
+    client: Any = None,
 ) -> tuple[Any, Any]:
     """(distances, indices), each (n, k): the k series of Y nearest to each of X.
 
     Nearest come first, ties go to the lower index, and NaN comes last. If Y is left out, X is
     searched and no series is its own neighbour. The matrix is never held. The rest is as in cdist.
     """
-    with Job(X, Y, parse_metric(metric, p, radius), normalize, dtype, device, stream) as job:
-        if not isinstance(k, Integral) or isinstance(k, bool):
-            raise TypeError(f"k must be a whole number, not {k!r}")
-        candidates = job.y.size - (Y is None)
-        if not 1 <= k <= candidates:
-            others = "other series in X" if Y is None else "series in Y"
-            raise ValueError(f"k must be from 1 to the {max(candidates, 0)} {others}, not {k}")
-        shape = (job.x.size, int(k))
-        best, indices = job.empty(shape, job.dtype), job.empty(shape, np.int64)
-        for rows, columns, x, y in job.blocks(progress, in_place=True, k=int(k)):
-            skip = rows.start if Y is None else None
-            job.backend.nearest(x, y, job.metric, best[rows], indices[rows], columns.start, skip)
-    return best, indices
+    chosen = parse_metric(metric, p, radius)
+    with _job(client, X, Y, chosen, normalize, dtype, device, stream, None) as job:
+        return job.neighbours(checked_k(k, job.y.size, Y is None), Y is None, progress)
+
+
+def _job(client: Any, X: Any, Y: Any, *options: Any) -> Job:
+    if client is None and not (is_lazy(X) or is_lazy(Y)):
+        return Job(X, Y, *options)
+    from workbench.distances.cluster import ClusterJob
+
+    return ClusterJob(client, X, Y, *options)

@@ -7,6 +7,9 @@ from functools import lru_cache
 from workbench.distances.metrics import Metric
 from workbench.runtime.streams import ceil_div
 
+# The shapes of X and Y, whether either is ragged, the metric, and the bytes of a sample.
+Layout = tuple[tuple[int, int, int], tuple[int, int, int], bool, Metric, int]
+
 # About a quarter of a second of L1 on one core and on one multiprocessor, in pairs of samples.
 WORK_PER_THREAD = 4_000_000_000
 WORK_PER_MULTIPROCESSOR = 25_000_000_000
@@ -20,17 +23,19 @@ def block_shape(
     x_shape: tuple[int, int, int],
     y_shape: tuple[int, int, int],
     ragged: bool,
-    square: bool,
-    least_columns: int,
     metric: Metric,
     itemsize: int,
+    square: bool,
+    least_columns: int,
     work: int,
     input_bytes: int,
     output_bytes: int | None,
+    most_blocks: float = math.inf,
 ) -> tuple[int, int]:
     """Rows of X and of Y in a block: everything if it fits, else as square as the job allows.
 
     A block gets at most `work`, `input_bytes` for each side, and `output_bytes` for its distances.
+    It gets more work where that would make more than `most_blocks`.
     """
     (n, channels, x_length), (m, _, y_length) = x_shape, y_shape
     samples = channels * x_length
@@ -38,6 +43,7 @@ def block_shape(
         band = 2 * metric.radius_for(x_length, y_length) + 1 + abs(x_length - y_length)
         samples *= y_length if ragged else min(band, y_length)
     pairs = work // (samples * _RELATIVE_COST.get(metric.kind, 1) * itemsize // 4 + _PAIR_OVERHEAD)
+    pairs = max(pairs, int(n * m / most_blocks))
     if output_bytes is not None:
         pairs = min(pairs, output_bytes // itemsize)
     most_series = input_bytes // (channels * max(x_length, y_length) * itemsize)

@@ -1,6 +1,7 @@
 """Turns what users pass as X and Y into batches, or says why it cannot."""
 
 import sys
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,12 @@ from workbench.runtime.interop import device_view
 MOST_SERIES = 2_000_000_000
 MOST_SAMPLES = 250_000_000
 
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+FLOATS = _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _EXACT_INTEGERS = 2**53
+
+
+def is_lazy(data: Any) -> bool:
+    return "dask.array" in sys.modules and isinstance(data, sys.modules["dask.array"].Array)
 
 
 def as_batch(data: Any, name: str) -> Batch:
@@ -54,6 +59,8 @@ def as_batch(data: Any, name: str) -> Batch:
 
 
 def _host_values(data: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
+    if type(data) is Batch:
+        return data
     if hasattr(data, "lengths") and hasattr(data, "labels"):  # from read_series
         return data.values, np.asarray(data.lengths, np.int32)
     if hasattr(data, "toarray"):
@@ -110,11 +117,22 @@ def check_comparable(x: Batch, y: Batch, metric: Metric) -> None:
     raise ValueError(f"lengths differ: {x_length} in X and {y_length} in Y; {cure}")
 
 
+def checked_k(k: object, candidates: int, skip_own: bool) -> int:
+    if not isinstance(k, Integral) or isinstance(k, bool):
+        raise TypeError(f"k must be a whole number, not {k!r}")
+    if not 1 <= int(k) <= candidates - skip_own:
+        others = "other series in X" if skip_own else "series in Y"
+        raise ValueError(
+            f"k must be from 1 to the {max(candidates - skip_own, 0)} {others}, not {k}"
+        )
+    return int(k)
+
+
 def working_dtype(x: Batch, y: Batch, requested: DTypeLike | None) -> np.dtype:
     """float32 if both sides are floats that fit it, else float64. Only `requested` narrows."""
     if requested is not None:
         dtype = np.dtype(requested)
-        if dtype not in (_FLOAT32, _FLOAT64):
+        if dtype not in FLOATS:
             raise ValueError(f"dtype must be float32 or float64, not {dtype}")
         return dtype
     dtype = _FLOAT32
@@ -122,7 +140,7 @@ def working_dtype(x: Batch, y: Batch, requested: DTypeLike | None) -> np.dtype:
         kind, wide = values.dtype.kind, values.dtype.itemsize == 8
         if wide or kind != "f":
             dtype = _FLOAT64
-        if wide and kind != "f" and values.size:
+        if wide and kind != "f" and values.size and not is_lazy(values):  # its tiles check
             _check_exact(values)
     return dtype
 

@@ -1,21 +1,23 @@
 """One call's inputs, checked and bound to the device that will do the arithmetic."""
 
 import warnings
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, lru_cache
 from importlib import import_module
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from workbench.distances import blocks
+from workbench.distances.blocks import Layout
 from workbench.distances.cuda import CudaBackend
-from workbench.distances.inputs import as_batch, check_comparable, working_dtype
+from workbench.distances.inputs import FLOATS, as_batch, check_comparable, working_dtype
 from workbench.distances.metrics import Batch, Metric
-from workbench.runtime import DeviceArray, Gpu, select_device
+from workbench.runtime import DeviceArray, Gpu
 from workbench.runtime.cpu import thread_count
 from workbench.runtime.interop import CallerOrder, device_view
+from workbench.runtime.placement import bring, overlap, place
 
 # Its rows and columns in the matrix, and their series, ready for the backend.
 Block = tuple[slice, slice, Batch, Batch]
@@ -55,18 +57,10 @@ class Job:
             a for a in (self.x.values, self.y.values, self.out) if type(a) is DeviceArray
         ]
         self.on_device = bool(resident) and not isinstance(out, np.ndarray)
-        target = resident[0].gpu if resident and device in (None, "cuda") else select_device(device)
-        for array in resident:
-            if array.gpu is not target:
-                raise ValueError(
-                    f"an array is on {array.gpu.name}, but the call runs on {target.name}"
-                )
-        if stream is not None and not isinstance(target, Gpu):
-            raise ValueError("a stream was given, but the call runs on the CPU")
-        self._order = CallerOrder(target, resident, stream) if isinstance(target, Gpu) else None
+        self._order = place(resident, device, stream)
         self._warned = False
 
-    def __enter__(self) -> "Job":
+    def __enter__(self) -> Self:
         self.stream: Any = self._order and self._order.__enter__()
         self.backend = CudaBackend(self.stream) if self.stream else _cpu_backend()
         return self
@@ -74,6 +68,33 @@ class Job:
     def __exit__(self, *error: Any) -> None:
         if self._order:
             self._order.__exit__(*error)
+
+    def matrix(self, progress: bool) -> Any:
+        result = self.result((self.x.size, self.y.size))
+        symmetric = self.x is self.y
+        for rows, columns, x, y in self.blocks(progress, symmetric, in_place=self.on_device):
+            block = result if (x.size, y.size) == result.shape else result[rows, columns]
+            mirror = block if x is y else result[columns, rows] if symmetric else None
+            self.backend.distances(x, y, self.metric, block, mirror)
+        return result
+
+    def condensed(self, progress: bool) -> Any:
+        n = self.x.size
+        result = self.result((n * (n - 1) // 2,))
+        condense = self.backend.condense if self.on_device else _condense
+        for rows, columns, x, y in self.blocks(progress, triangle=True):
+            block = self.empty((x.size, y.size), self.dtype)
+            self.backend.distances(x, y, self.metric, block, block if x is y else None)
+            condense(block, result, n, rows.start, columns.start)
+        return result
+
+    def neighbours(self, k: int, skip_own: bool, progress: bool) -> tuple[Any, Any]:
+        shape = (self.x.size, k)
+        best, indices = self.empty(shape, self.dtype), self.empty(shape, np.int64)
+        for rows, columns, x, y in self.blocks(progress, in_place=True, k=k):
+            skip = rows.start if skip_own else None
+            self.backend.nearest(x, y, self.metric, best[rows], indices[rows], columns.start, skip)
+        return best, indices
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Any:
         return self.stream.empty(shape, dtype) if self.on_device else np.empty(shape, dtype)
@@ -91,15 +112,25 @@ class Job:
         step = out.strides[-1] / out.itemsize if host else out.stride(len(shape) - 1)
         if out.size and shape[-1] > 1 and step != 1:
             raise ValueError("each row of out must be contiguous")
-        if _overlap(out, self.x.values) or _overlap(out, self.y.values):
+        if overlap(out, self.x.values) or overlap(out, self.y.values):
             raise ValueError("out shares memory with the input")
         return np.asarray(out) if host else out
 
     def blocks(
-        self, progress: bool, *, triangle: bool = False, in_place: bool = False, k: int = 1
+        self, progress: bool, triangle: bool = False, *, in_place: bool = False, k: int = 1
     ) -> Iterable[Block]:
-        """`in_place` means that the distances of a block need no room of their own on a GPU."""
         x, y = self.x, self.y
+        n, m = x.size, y.size
+        if not (n and m):
+            return []
+        shape = self.block_shape(triangle, in_place, k)
+        if shape != (n, m):
+            return self._walk(blocks.walk(n, m, shape, progress=progress, triangle=triangle))
+        left = self._prepare(x, 0, "X")
+        return [(slice(0, n), slice(0, m), left, left if y is x else self._prepare(y, 0, "Y"))]
+
+    def block_shape(self, square: bool, in_place: bool, k: int) -> tuple[int, int]:
+        """`in_place` means that the distances of a block need no room of their own on a GPU."""
         if self.stream:
             gpu = self.stream.gpu
             room = gpu.memory_bytes // 16
@@ -107,16 +138,13 @@ class Job:
             budget = (work, room, None if in_place else min(room, 1 << 30))
         else:
             budget = (blocks.WORK_PER_THREAD * thread_count(), _CPU_BLOCK_BYTES, _CPU_BLOCK_BYTES)
+        return blocks.block_shape(*self.layout, square, k, *budget)
+
+    @property
+    def layout(self) -> Layout:
+        x, y = self.x, self.y
         ragged = x.lengths is not None or y.lengths is not None
-        shapes = (x.values.shape, y.values.shape, ragged, triangle, k)
-        n, m = shapes[0][0], shapes[1][0]
-        if not (n and m):
-            return []
-        shape = blocks.block_shape(*shapes, self.metric, self.dtype.itemsize, *budget)
-        if shape != (n, m):
-            return self._walk(blocks.walk(n, m, shape, progress=progress, triangle=triangle))
-        left = self._prepare(x, 0, "X")
-        return [(slice(0, n), slice(0, m), left, left if y is x else self._prepare(y, 0, "Y"))]
+        return x.values.shape, y.values.shape, ragged, self.metric, self.dtype.itemsize
 
     def _walk(self, places: Iterable[tuple[slice, slice]]) -> Iterator[Block]:
         """Each side is prepared again only when it moves."""
@@ -135,15 +163,7 @@ class Job:
 
     def _prepare(self, batch: Batch, first: int, name: str) -> Batch:
         """Converts and rescales the series of one block, which start at row `first` of `name`."""
-        values = batch.values
-        if not self.stream:
-            values = np.ascontiguousarray(values, self.dtype)
-        elif type(values) is DeviceArray:
-            values = self.stream.contiguous(values, self.dtype)
-        else:
-            values = self.stream.upload(values, self.stream.empty(values.shape, self.dtype))
-        if values is not batch.values:
-            batch = Batch(values, batch.lengths)
+        batch = Batch(bring(self.stream, batch.values, self.dtype), batch.lengths)
         if self.normalize:
             batch = self.backend.rescale(batch, "z")
         if self.metric.rescale:
@@ -157,17 +177,51 @@ class Job:
         undefined = np.flatnonzero(np.isnan(np.asarray(batch.values[:, 0, 0])))
         if undefined.size:
             self._warned = True
-            metric, flaw = _UNDEFINED[str(self.metric.rescale)]
-            warnings.warn(
-                f"{metric} distance is undefined for a series that is {flaw} or not finite, "
-                f"such as row {first + undefined[0]} of {name}; its distances are NaN",
-                RuntimeWarning,
-                stacklevel=5,  # the caller of a job of one block
-            )
+            self._warn(name, first + undefined[0])
+
+    def _warn(self, name: str, row: int, warn: Callable[..., None] = warnings.warn) -> None:
+        metric, flaw = _UNDEFINED[str(self.metric.rescale)]
+        warn(
+            f"{metric} distance is undefined for a series that is {flaw} or not finite, "
+            f"such as row {row} of {name}; its distances are NaN",
+            RuntimeWarning,
+            stacklevel=7,  # the caller of a job of one block
+        )
 
 
-def _overlap(a: Any, b: Any) -> bool:
-    if type(a) is DeviceArray and type(b) is DeviceArray:
-        (a_start, a_end), (b_start, b_end) = a.byte_bounds(), b.byte_bounds()
-        return a_start < b_end and b_start < a_end
-    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b)
+def _condense(block: np.ndarray, result: np.ndarray, n: int, top: int, left: int) -> None:
+    """Copies the part of a block that lies above the diagonal to its condensed place."""
+    for row, values in enumerate(block, top):
+        first = max(left, row + 1)
+        start = row * (2 * n - row - 3) // 2 + first - 1
+        above = values[first - left :]
+        result[start : start + len(above)] = above
+
+
+def matrix_at_once(X: Any, Y: Any, metric: Metric, stream: object) -> DeviceArray | None:
+    """`Job.matrix` for device arrays that need no preparing and no cutting; otherwise None.
+
+    Setting up a job takes longer than a small one runs, so each layout is checked only once.
+    """
+    x = device_view(X)
+    y = x if Y is None or Y is X else device_view(Y)
+    if x is None or y is None or x.strides or y.strides or x.gpu is not y.gpu:
+        return None
+    if not _is_ready_block(x.gpu, metric, (x.shape, x.dtype), (y.shape, y.dtype)):
+        return None
+    left = Batch(x.with_axis(1) if len(x.shape) == 2 else x)
+    right = left if y is x else Batch(y.with_axis(1) if len(y.shape) == 2 else y)
+    with CallerOrder(x.gpu, (x, y), stream) as queue:
+        result = queue.empty((x.shape[0], y.shape[0]), x.dtype)
+        CudaBackend(queue).distances(left, right, metric, result, result if y is x else None)
+    return result
+
+
+@lru_cache(maxsize=256)
+def _is_ready_block(gpu: Gpu, metric: Metric, *layouts: tuple[tuple[int, ...], np.dtype]) -> bool:
+    """Makes a job's checks on arrays of these two shapes and types that have no memory."""
+    x, y = (DeviceArray(gpu, 0, shape, dtype, None) for shape, dtype in layouts)
+    if metric.rescale or x.dtype != y.dtype or x.dtype not in FLOATS:
+        return False
+    with Job(x, y, metric, False, None, None, None) as job:
+        return x.size * y.size > 0 and job.block_shape(False, True, 1) == (len(x), len(y))
