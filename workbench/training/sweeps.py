@@ -1,33 +1,83 @@
 """Running one experiment over a grid of settings."""
 
+import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from functools import partial
 from itertools import product
 from typing import Any
 
 import pandas as pd
+from tqdm import tqdm
+
+from workbench.training.sweep_file import SweepFile
 
 Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
+Values = Mapping[str, Any]
 
 
 def sweep(
-    function: Callable[..., Mapping[str, Any]], grid: Grid, inputs: Mapping[str, Any] | None = None
+    function: Callable[..., Values],
+    grid: Grid,
+    inputs: Values | None = None,
+    path: str | os.PathLike[str] | None = None,
+    client: Any = None,
+    *,
+    progress: bool = True,
+    callback: Callable[[Values], object] | None = None,
 ) -> pd.DataFrame:
     """Calls `function(**inputs, **setting)` for each setting; a row holds it and the dict returned.
 
     `grid` maps names to values, of which every combination is tried, or lists the settings.
     A setting that raises gets its message in an `error` column, and the others go on.
+    Ctrl-C returns the rows that are done.
+
+    path: a file that keeps each row as it finishes, so that a rerun does only the missing ones.
+    client: a Dask client, whose workers share the settings.
+    progress: show a bar once the sweep has run for two seconds.
+    callback: is given each new row as it finishes.
     """
-    inputs = inputs or {}
-    rows = []
-    for setting in _settings(grid):
-        try:
-            result = function(**inputs, **setting)
-        except Exception as error:
-            result = {"error": f"{type(error).__name__}: {error}"}
-        if not isinstance(result, Mapping):
-            raise TypeError(f"the function must return a dict, not {type(result).__name__}")
-        rows.append({**setting, **result})
-    return pd.DataFrame(rows)
+    settings, inputs = _settings(grid), dict(inputs or {})
+    file = None if path is None else SweepFile(path, function, inputs, settings)
+    results = file.read() if file else {}
+    missing = {number: one for number, one in enumerate(settings) if number not in results}
+    trial = partial(_attempt, function, inputs)
+    arrivals = ((number, trial(setting)) for number, setting in missing.items())
+    if client is not None:
+        from workbench.training.sweep_cluster import spread
+
+        arrivals = spread(client, trial, missing)
+    bar = tqdm(
+        total=len(settings),
+        initial=len(results),
+        unit="setting",
+        delay=2,
+        leave=False,
+        disable=not progress,
+    )
+    try:
+        with bar, closing(arrivals):
+            for number, result in arrivals:
+                results[number] = file.append(number, result) if file else result
+                bar.update()
+                if callback:
+                    callback({**settings[number], **results[number]})
+    except KeyboardInterrupt:
+        warnings.warn(
+            f"interrupted with {len(results)} of {len(settings)} settings done", stacklevel=2
+        )
+    return pd.DataFrame([{**settings[number], **results[number]} for number in sorted(results)])
+
+
+def _attempt(function: Callable[..., Values], inputs: Values, setting: Values) -> Values:
+    try:
+        result = function(**inputs, **setting)
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"}
+    if not isinstance(result, Mapping):
+        raise TypeError(f"the function must return a dict, not {type(result).__name__}")
+    return dict(result)
 
 
 def _settings(grid: Grid) -> list[Mapping[str, Any]]:
