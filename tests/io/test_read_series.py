@@ -163,10 +163,70 @@ def test_unnamed_columns_that_stand_out_by_their_numbers(read):
     def read_table(*columns):
         return read("a.csv", pd.DataFrame(np.c_[columns]).to_csv(header=False, index=False))
 
-    check(read_table(rows, [0, 1] * 3), rows, labels=[0, 1] * 3)
+    check(read_table(rows, [0, 1, 1] * 2), rows, labels=[0, 1, 1] * 2)
     check(read_table(range(101, 107), rows * 8), rows * 8, ids=[*range(101, 107)])
     check(read_table(np.arange(6) / 100, rows), rows.T, ids=[1, 2, 3])
     check(read_table(np.zeros(6), rows), np.c_[np.zeros(6), rows])
+
+
+def bare(*columns, separator=","):
+    return pd.concat(map(pd.DataFrame, columns), axis=1).to_csv(
+        header=False, index=False, sep=separator
+    )
+
+
+def counts(high, rows=40):
+    return np.random.default_rng(high).integers(0, high, (rows, 12))
+
+
+@pytest.mark.parametrize("classes", [[0, 1], [-1, 1], [3, 8], [1], [*range(10)], [100, 200, 300]])
+@pytest.mark.parametrize(
+    "values", [counts(256), counts(9) + 500, counts(16) * (np.arange(12) % 11 > 1)]
+)
+def test_whole_labels_beside_whole_values_must_be_named(read, values, classes):
+    labels = np.resize(classes, len(values)).tolist()
+    for content, place in ((bare(labels, values), 0), (bare(values, labels), 12)):
+        with pytest.raises(ValueError, match="may hold labels, ids or samples"):
+            read("a.csv", content)
+        check(read("a.csv", content, labels=place), values, labels)
+        assert read("a.csv", content, labels=None).values.shape == (40, 13)
+    check(read("ucr.tsv", bare(labels, values, separator="\t")), values, labels)
+
+
+@pytest.mark.parametrize("values", [counts(1000), counts(20, 500) + 10, counts(256, 1500)])
+def test_plain_whole_numbers_are_samples(read, values):
+    check(read("a.csv", bare(values)), values)
+    with pytest.raises(ValueError, match="column 0 may hold labels, ids or samples"):
+        read("a.txt", bare(values))  # where UCR files have their labels
+
+
+@pytest.mark.parametrize(
+    "content", ["0,1,2,3\n" + lines("{label},{values}"), lines("{values},{label}")]
+)
+def test_doubtful_labels_beside_fractions_must_be_named(read, content):
+    with pytest.raises(ValueError, match="may hold labels, ids or samples"):
+        read("a.csv", content)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+@pytest.mark.parametrize("ids", [["a", "b", "c"], [1, 2, 3], [907, 15, 4400]])
+@pytest.mark.parametrize("values", [counts(256, 3), counts(256, 3) / 8])
+@pytest.mark.parametrize("times", [np.arange(36) % 12, np.arange(36) % 12 / 4, np.arange(36) ** 2])
+def test_a_long_table_with_no_header_must_be_named(read, name, ids, values, times):
+    frame = pd.DataFrame({"id": np.repeat(ids, 12), "time": times, "value": values.ravel()})
+    for table in (frame, frame.sort_values("time", kind="stable"), frame[["time", "id", "value"]]):
+        content, place = bare(table, separator="\t" if "tsv" in name else ","), [*table].index
+        with pytest.raises(ValueError, match=r"may be a long table.*ids=0, time=1"):
+            read(name, content)
+        check(read(name, content, ids=place("id"), time=place("time")), values, ids=ids)
+    with pytest.raises(ValueError, match="ids=0"):
+        read(name, bare(frame[["id", "value"]]))
+    check(read(name, bare(frame[["id", "value"]]), ids=0), values, ids=ids)
+
+
+def test_a_wide_table_that_looks_long(read):
+    content = "1,0,0.5\n1,1,1.5\n2,0,2.5\n2,1,3.5\n"
+    check(read("a.csv", content, time=None), [[0, 0.5], [1, 1.5], [0, 2.5], [1, 3.5]], [1, 1, 2, 2])
 
 
 def test_totals_and_repeated_headers_are_not_samples(read):
@@ -239,6 +299,7 @@ def test_float32_only_where_no_digit_is_lost(read, number, dtype):
         ("a.csv", "id,a,b\n1,2,3\n2,4,5\nMean,3,4\n", "'Mean', which looks like a total"),
         ("a.csv", "time,a,b,label\n1,2.5,3,0\n2,3.5,4,1\n", "say what a series is"),
         ("a.csv", "time,unit,a\n1,7,2.5\n1,8,3.5\n2,7,4\n2,8,5\n", "say what a series is"),
+        ("a.csv", "who,visit,kg\n7,1,2.5\n7,2,3.5\n9,1,4\n9,2,5\n", "may be a long table"),
         ("a.csv", 't0,t1,note\n1.5,2,"open\n2.5,3,x\n', "unexpected end of data"),
         ("a.csv", "id,time,value\na,1,2\na,1,3\n", "repeated or no time in data row 2"),
         ("a.csv", "id,time,value\na,01/02/2024,2\na,02/01/2024,3\n", "write the dates"),

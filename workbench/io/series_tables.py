@@ -83,6 +83,8 @@ def to_series(
     roles, samples = _assign_roles(table, label, choices, chosen)
     if not samples:
         raise ValueError("no column is left for the values; see labels=, ids= and time=")
+    if not chosen and transpose is None and samples[0].kind != "lists":
+        _refuse_doubts(table, roles, samples, choices)
     labels = roles["labels"].tags(labels=True) if "labels" in roles else None
     ids = roles["ids"].tags() if "ids" in roles else None
     time, lengths = roles.get("time"), None
@@ -177,6 +179,51 @@ def _assign_roles(
         if has_fractions and repeats and "time" not in roles:
             claim("labels", last)
     return roles, free
+
+
+def _refuse_doubts(
+    table: list[Column], roles: dict[str, Column], samples: list[Column], choices: dict[str, Choice]
+) -> None:
+    """Where names are no guide, ids, times and labels can pass for samples."""
+    nameless = all(c.name == str(n) or isinstance(c.name, int) for n, c in enumerate(samples))
+    if "time" not in roles and choices["time"] and (nameless or not _numbered(samples)):
+        times = [c for c in table[:4] if c in samples or (c.kind == "whole" and not c.counts_up())]
+        keys = [c for c in table[:4] if c.kind in ("whole", "words") and len(samples) > 1]
+        lone = nameless and roles and len(samples) == 1 and {*choices.values()} == {"auto"}
+        if lone or any(_is_long(key, time, len(table) <= 8) for key in keys for time in times):
+            raise ValueError(
+                "this may be a long table, with a row per time step; name its columns (such as "
+                "ids=0, time=1), or pass time=None if each row is a series"
+            )
+    if nameless and choices["labels"] == "auto" and len(samples) > 1:
+        doubts = [end[0] for end in (samples, samples[::-1]) if _stands_out(*end[:3])]
+        if label := roles.get("labels"):  # as in a UCR file, unless it is like the samples
+            alike = label.kind == samples[0].kind and not _stands_out(label, *samples[:2])
+            doubts = [label] if alike else []
+        if doubts:
+            options = f"labels={doubts[0].name!r}, ids={doubts[0].name!r} or labels=None"
+            raise ValueError(f"{doubts[0]} may hold labels, ids or samples; pass {options}")
+
+
+def _is_long(ids: Column, time: Column, narrow: bool) -> bool:
+    """Whether the two columns tell the rows apart in a way that samples would not by chance."""
+    rows, series, times = len(ids.cells), ids.distinct, time.distinct
+    is_full = rows > (0.5 if narrow else 0.75) * series * times
+    is_grid = min(series, times) > 1 and (is_full or (rows / series - 1) * (rows / times - 1) > 20)
+    steps = pd.Series(time.numbers).groupby(ids.cells.astype(object)).diff().dropna()
+    rises = (steps > 0).all() and len(steps) >= (2 if steps.nunique() == 1 else 8)
+    return (is_grid and len({*zip(ids.cells, time.cells)}) == rows) or (narrow and rises)
+
+
+def _stands_out(end: Column, *inner: Column) -> bool:
+    """Whether whole numbers look like class numbers, or unlike the columns next to them."""
+    if end.kind != "whole" or not end.numbers.any() or len(end.cells) == 1:
+        return False
+    jump, usual = (np.abs(c.numbers - inner[0].numbers).mean() for c in (end, inner[-1]))
+    largest, repeats = end.numbers.max(), end.distinct < len(end.cells)
+    alike = inner[0].kind == "whole" and 0.5 < end.distinct / inner[0].distinct < 2
+    is_code = end.numbers.min() >= -1 and largest <= min(max(end.distinct, 10 * repeats), 100)
+    return is_code or (repeats and not alike) or (len(inner) > 1 and jump > 4 * usual)
 
 
 def _not_samples(free: list[Column], has_time: bool) -> list[Column]:
