@@ -84,7 +84,10 @@ def _share(
         if mirror is not None and not (triangle and rows == columns):
             transposer(out.dtype)(out[tile], mirror[columns, rows])
 
-    height, width = _tile_shape(x, y, metric, triangle)
+    (_, channels, x_length), y_length = x.values.shape, y.values.shape[2]
+    band = 2 * metric.radius_for(x_length, y_length) + 1 + abs(x_length - y_length)
+    work = channels * x_length * (2 * min(band, y_length) if metric.kind == "dtw" else 1)
+    height, width = _tile_shape(x.size, y.size, work, metric, triangle)
     tiles = [  # column by column, so that threads do not fault in the same pages of a new result
         (rows, columns)
         for columns in spans(y.size, width)
@@ -92,22 +95,12 @@ def _share(
         if not triangle or rows.start <= columns.start
     ]
     # Threads share each very long pair, because Ctrl-C cannot stop a task that has begun.
-    in_turn = len(tiles) == 1 or _work(x, y, metric) > WORK_PER_THREAD
+    in_turn = len(tiles) == 1 or work > WORK_PER_THREAD
     list((map if in_turn else run_parallel)(compute, tiles))
 
 
-def _work(x: Batch, y: Batch, metric: Metric) -> int:
-    """Of one pair, in samples compared."""
-    (_, channels, x_length), y_length = x.values.shape, y.values.shape[2]
-    if metric.kind != "dtw":
-        return channels * x_length
-    band = 2 * metric.radius_for(x_length, y_length) + 1 + abs(x_length - y_length)
-    return 2 * channels * x_length * min(band, y_length)
-
-
-def _tile_shape(x: Batch, y: Batch, metric: Metric, square: bool) -> tuple[int, int]:
+def _tile_shape(n: int, m: int, work: int, metric: Metric, square: bool) -> tuple[int, int]:
     """Halves a tile until it fits the cache and there are enough to keep the threads busy."""
-    n, m, work = x.size, y.size, _work(x, y, metric)
     finest, good_width = (1, 32) if metric.kind == "dtw" else (16, 64)
     most_pairs = min(_TILE_PAIRS, WORK_PER_THREAD // work)
     height, width = 1 << (n - 1).bit_length(), 1 << (m - 1).bit_length()

@@ -46,7 +46,8 @@ def fill(x: Batch, y: Batch, metric: Metric, out: np.ndarray, threaded: bool) ->
         smallest, finest, boost = _range(cell)
         with np.errstate(over="ignore", under="ignore"):
             lost = roots == np.inf
-            if roots.min() < smallest and _holds_below(finest, x, y):
+            sizes = (np.abs(batch.values[batch.values != 0]) for batch in (x, y))
+            if roots.min() < smallest and any((size < finest).any() for size in sizes):
                 lost |= roots < smallest
             for i, j in zip(*lost.nonzero()):
                 roots[i, j] = alone(i, j, boost if roots[i, j] < 1 else 1 / boost)
@@ -88,10 +89,6 @@ def _range(cell: np.dtype) -> tuple:
     return smallest, smallest / limits.eps, cell.type(2.0 ** int(0.7 * limits.maxexp))
 
 
-def _holds_below(size: float, *batches: Batch) -> bool:
-    return any(((np.abs(batch.values) < size) & (batch.values != 0)).any() for batch in batches)
-
-
 @helper
 def _band(x_length: int, y_length: int, radius: int) -> tuple[int, int]:
     """How far j may lag behind i, and how far it may lead."""
@@ -129,26 +126,20 @@ def _across(dtype: np.dtype, multichannel: bool) -> Callable:
                     for j in range(y_lengths[b]):
                         packed[c * width + j, lane] = y[b, c, j]
             for a in range(len(x)):
-                wanted = False
-                for b in group:
-                    wanted |= pending[a, b]
-                if not wanted:
+                if not pending[a][group].any():
                     continue
                 if x_lengths[a] != x_length:
                     x_length, lag, lead = x_lengths[a], 0, 0
                     low, high = -x_length, y_length  # the j - i that are on every lane's band
-                    for offset in range(x_length + y_length):
-                        store(tolls, offset, 0, wall, 1)
+                    tolls[: x_length + y_length] = np.inf
                     for lane, b in enumerate(group):
                         back, ahead = _band(x_length, y_lengths[b], max(x_radii[a], y_radii[b]))
                         lag, lead = max(lag, back), max(lead, ahead)
                         low, high = max(low, -back), min(high, ahead)
-                        for offset in range(-min(back, x_length), min(ahead + 1, y_length)):
-                            tolls[x_length + offset, lane] = 0
+                        tolls[max(x_length - back, 0) : x_length + ahead + 1, lane] = 0
 
-                store(row, 0, 0, zero, 1)
-                for j in range(y_length):
-                    store(row, j + 1, 0, wall, 1)
+                for j in range(y_length + 1):
+                    store(row, j, 0, wall if j else zero, 1)
                 for i in range(x_length):
                     start, sample = max(i - lag, 0), x[a, 0, i]
                     corner, left = load(row, start, 0, wall), wall

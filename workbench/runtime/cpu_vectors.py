@@ -127,12 +127,10 @@ def convert(_: Any, vector: Any, dtype: Any) -> Any:
     return result(vector, dtype), emit
 
 
-def _lanewise(
-    operation: Callable, function: Any = None, result: Any = None, scalars: bool = False
-) -> Any:
+def _lanewise(operation: Callable, function: Any = None, result: types.Type | None = None) -> Any:
     """Makes a function of vectors, or extends one, from an operation on an LLVM builder."""
+    kinds = (Vector,) if function else (Vector, types.Float)  # new functions take scalars too
     function = function or (lambda: None)
-    kinds = (Vector, types.Float) if scalars else (Vector,)
 
     def infer(vector: Any, second: Any = None, third: Any = None) -> Any:
         return (result or vector) if isinstance(vector, kinds) else None
@@ -182,7 +180,7 @@ _lanewise(ir.IRBuilder.fmul, operator.mul)
 _lanewise(_llvm("fabs"), abs)
 sqrt = _lanewise(_llvm("sqrt"))
 power = _lanewise(_llvm("pow"))
-multiply_add = _lanewise(_llvm("fmuladd"), scalars=True)
+multiply_add = _lanewise(_llvm("fmuladd"))
 minimum = _lanewise(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", b, a), b, a))
 larger_magnitude = _lanewise(_larger_magnitude)
 any_outside = _lanewise(_any_outside, result=types.boolean)
