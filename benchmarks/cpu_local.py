@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.local_shapes import SHAPES, check_step, our_step, peer_step, tensors
+from benchmarks.local_shapes import SHAPES, check_step, our_step, peer_step, tensors, unfold_bmm
 from benchmarks.timing import Row, wall_time
 from workbench.runtime.cpu import thread_count
 
@@ -17,8 +17,9 @@ def run() -> Iterator[Row]:
         arrays = tensors(shape, "cpu")
         check_step(shape, arrays, device="cpu")
         ours = partial(our_step, shape, *arrays, device="cpu")
+        peer = partial(peer_step, shape, *arrays, partial(unfold_bmm, packed=True))
         repeats = 3 if arrays[1].numel() > 5e6 else 25
-        times = [wall_time(call, repeats) for call in (ours, partial(peer_step, shape, *arrays))]
+        times = [wall_time(call, repeats) for call in (ours, peer)]
 
         tracemalloc.start()
         results = ours()

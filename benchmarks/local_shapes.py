@@ -60,13 +60,18 @@ def our_step(shape: Shape, x: Any, weight: Any, bias: Any, dy: Any, **options: A
     return y, *wb.local2d_backward(dy, x, weight, y, **options)
 
 
-def unfold_bmm(shape: Shape, x: Any, weight: Any, bias: Any) -> Any:
+def unfold_bmm(shape: Shape, x: Any, weight: Any, bias: Any, packed: bool = False) -> Any:
+    """`packed` copies each position's patches together first, which is faster on a CPU."""
     import torch.nn.functional as F
 
     layer = shape.layer
     patches = F.unfold(x, layer.window, layer.dilation, layer.padding, layer.stride)
     filters = weight.view(layer.positions, layer.filters, layer.fan_in)
-    z = filters.bmm(patches.permute(2, 1, 0)).permute(2, 1, 0).unflatten(2, layer.output) + bias
+    if packed:
+        z = patches.permute(2, 0, 1).contiguous().bmm(filters.mT).permute(1, 2, 0)
+    else:
+        z = filters.bmm(patches.permute(2, 1, 0)).permute(2, 1, 0)
+    z = z.unflatten(2, layer.output) + bias
     if shape.activation == "linear":
         return z
     return F.relu(z) if shape.activation == "relu" else F.leaky_relu(z, 0.1)

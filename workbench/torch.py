@@ -1,4 +1,4 @@
-"""Locally connected layers as PyTorch modules. They work in place on its memory and streams."""
+"""Locally connected layers as PyTorch modules. They share its memory and its streams."""
 
 import math
 from typing import Any, ClassVar
@@ -83,7 +83,7 @@ class _LocallyConnected(torch.nn.Module):
 
     @torch.compiler.disable
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight, bias = self.weight, self.bias
+        weight, bias = self.weight, None if self.bias is None else self.bias.float()
         if x.shape[1:] != self.input_shape:
             raise ValueError(f"x must be a batch of {self.input_shape}, not {tuple(x.shape)}")
         if x.device != weight.device:
@@ -93,13 +93,12 @@ class _LocallyConnected(torch.nn.Module):
         settings = self.settings | {"device": x.device.type}
         if torch.is_autocast_enabled(x.device.type):
             settings["precision"] = "mixed"
-        bias = None if bias is None else bias.float()
         return _Local.apply(x.float(), weight.float(), bias, settings).to(weight.dtype)
 
     def extra_repr(self) -> str:
         (channels, *size), shape = self.input_shape, self.weight.shape
-        named = {"input_size": tuple(size), "kernel_size": tuple(shape[-self.axes :])}
-        named |= self.settings | {"bias": self.bias is not None}
+        sizes = {"input_size": tuple(size), "kernel_size": tuple(shape[-self.axes :])}
+        named = sizes | self.settings | {"bias": self.bias is not None}
         settings = ", ".join(f"{name}={value!r}" for name, value in named.items())
         return f"{channels}, {shape[self.axes]}, {settings}"
 

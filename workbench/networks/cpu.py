@@ -13,7 +13,7 @@ from workbench.runtime.cpu import run_parallel, thread_count, timed
 from workbench.runtime.cpu_vectors import transposer
 from workbench.runtime.streams import ceil_div
 
-_SLICE = 1 << 17  # values that stay in cache between the steps of an activation
+_SLICE = 1 << 18  # values that stay in cache between the steps of an activation
 _TASK = 1 << 23  # multiplications that repay the waking of a thread
 _NO_DWEIGHT = np.empty((0, 0, 0), float32)
 _L, _LA = float32(1.0507), float32(1.0507 * 1.6732)
@@ -110,16 +110,17 @@ def _in_slices(function: Callable[[slice], None], count: int, batch: int) -> Non
         with np.errstate(all="ignore"):  # an overflow gives the limit, and NaN speaks for itself
             function(slice(start, start + step))
 
-    step = 16 * ceil_div(_SLICE, 16 * batch)
+    step = 16 * ceil_div(count, 16 * ceil_div(count * batch, _SLICE))
     run_parallel(run, range(0, count, step))
 
 
 def _transposed(matrix: np.ndarray) -> np.ndarray:
-    result, copy = np.empty(matrix.shape[::-1], float32), transposer(matrix.dtype)
-    if len(matrix) < len(result):
-        _in_slices(lambda part: copy(matrix[:, part], result[part]), *result.shape)
+    rows, columns = matrix.shape
+    result, copy = np.empty((columns, rows), float32), transposer(matrix.dtype)
+    if rows < columns:
+        _in_slices(lambda part: copy(matrix[:, part], result[part]), columns, rows)
     else:
-        _in_slices(lambda part: copy(matrix[part], result[:, part]), *matrix.shape)
+        _in_slices(lambda part: copy(matrix[part], result[:, part]), rows, columns)
     return result
 
 
@@ -133,16 +134,13 @@ def _product(
     add: bool = False,
 ) -> None:
     """Splits the work along an axis that is not summed over, so threads do not affect the bits."""
-    weight = weight.reshape(-1, layer.filters, layer.fan_in)
-    arrays = (
-        image,
-        weight,
-        output.reshape(layer.filters, -1),
-        dweight.reshape(-1, *weight.shape[1:]),
-    )
-    tiles = len(weight) * ceil_div(arrays[2].shape[1] // len(weight), COLUMNS)
-    sizes = [tiles, layer.filters, layer.fan_in]
-    tasks = min(thread_count(), ceil_div(output.size * (layer.fan_in + 16), _TASK))
+    shape, output = (-1, layer.filters, layer.fan_in), output.reshape(layer.filters, -1)
+    weight, dweight, columns = weight.reshape(shape), dweight.reshape(shape), output.shape[1]
+    image = image.reshape(layer.channels * layer.height, -1)
+    weight.flags.writeable = False  # or Numba would compile again for weights that are read-only
+    tiles = len(weight) * ceil_div(columns // len(weight), COLUMNS)
+    sizes, work = (tiles, *shape[1:]), columns * (layer.filters + 16) * (layer.fan_in + 16)
+    tasks = min(thread_count(), ceil_div(work, _TASK))
     if role == FORWARD:
         axis, unit = (0, 1) if tiles >= tasks else (1, 6)
     elif role == DWEIGHT:
@@ -154,6 +152,6 @@ def _product(
 
     def run(span: tuple[int, int]) -> None:
         spans = (span if each == axis else (0, size) for each, size in enumerate(sizes))
-        walk(role, layer, *arrays, add, *spans)
+        walk(role, layer, image, weight, output, dweight, add, *spans)
 
     run_parallel(run, pairwise(cuts))

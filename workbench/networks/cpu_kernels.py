@@ -12,7 +12,7 @@ from workbench.training.cpu import ZERO, helper, kernel, multiply
 
 FORWARD, DWEIGHT, DX = range(3)
 # A tile stays in the level 2 cache. These sizes alone fix the order of every sum.
-TAPS, COLUMNS, FILTERS = 512, 64, 24
+TAPS, COLUMNS, FILTERS = 512, 64, 96
 _RUN = 8
 
 
@@ -31,10 +31,12 @@ def walk(
 ) -> None:
     """Writes `output`, writes or adds to `dweight`, or adds to `image`, over these ranges.
 
-    `image` is (pixels, batch), `weight` (sets, filters, taps) and `output` (filters, columns).
+    `image` is (channels * height, width * batch), `weight` is (sets, filters, taps), with one set
+    or a set for each position, and `output` is (filters, columns).
     """
     per_set = output.shape[1] // len(weight)
-    tall, wide = np.empty((TAPS, COLUMNS), np.float32), np.empty((COLUMNS, TAPS + 16), np.float32)
+    height, width = min(TAPS, weight.shape[2]), min(COLUMNS, per_set)
+    tall, wide = np.empty((height, width), np.float32), np.empty((width, height + 16), np.float32)
     for tile in range(tiles[0], tiles[1]):
         owner, part = divmod(tile, -(-per_set // COLUMNS))
         left = owner * per_set + part * COLUMNS
@@ -46,51 +48,59 @@ def walk(
                 wide[: right - left, : bottom - top],
             )
             if role != DX:
-                _exchange(layer, image, patch, top, left, False)
+                _exchange(role, layer, image, patch, top, left)
             if role == DWEIGHT:
                 transpose(patch, flipped)
             for first in range(filters[0], filters[1], FILTERS):
                 last = min(first + FILTERS, filters[1])
                 w, y = weight[owner, first:last, top:bottom], output[first:last, left:right]
                 if role == FORWARD:
-                    multiply(w, patch, y, top > 0)
+                    a, b, out, adding = w, patch, y, top > 0
                 elif role == DWEIGHT:
-                    multiply(y, flipped, dweight[owner, first:last, top:bottom], add or part > 0)
+                    out = dweight[owner, first:last, top:bottom]
+                    a, b, adding = y, flipped, add or part > 0
                 else:
-                    multiply(y.T, w, flipped, first > 0)
+                    a, b, out, adding = w.T, y, patch, first > 0
+                multiply(a, b, out, adding)  # in one place, so that it is compiled once
             if role == DX:
-                transpose(flipped, patch)
-                _exchange(layer, image, patch, top, left, True)
+                _exchange(role, layer, image, patch, top, left)
 
 
 @helper
 def _exchange(
-    layer: Geometry, image: np.ndarray, patch: np.ndarray, top: int, left: int, back: bool
+    role: int, layer: Geometry, image: np.ndarray, patch: np.ndarray, top: int, left: int
 ) -> None:
     """Fills a tile of the patch matrix from the image, or adds it back."""
-    zero, batch, (kh, kw) = full(ZERO, _RUN), image.shape[1], layer.window
-    for position in range(left // batch, (left + patch.shape[1] - 1) // batch + 1):
-        shift = position * batch - left  # from an image's number to its column in the tile
-        first, last = max(0, -shift), min(batch, patch.shape[1] - shift)
-        ragged = last - (last - first) % _RUN
+    zero, (kh, kw), line = full(ZERO, _RUN), layer.window, image.shape[1]
+    batch, start = line // layer.width, 0
+    while start < patch.shape[1]:
+        position, n = divmod(left + start, batch)
         i, j = divmod(position, layer.output[1])
+        # At a stride of 1, a run goes on through the positions of a row.
+        reach = layer.output[1] - j if layer.stride[1] == 1 else 1
+        stop = min(patch.shape[1], start + reach * batch - n)
         c, u, v = top // (kh * kw), top // kw % kh, top % kw
         for tap in range(len(patch)):
-            row = i * layer.stride[0] + u * layer.dilation[0] - layer.padding[0]
-            column = j * layer.stride[1] + v * layer.dilation[1] - layer.padding[1]
-            pixel = (c * layer.height + row) * layer.width + column
-            inside = 0 <= row < layer.height and 0 <= column < layer.width
-            if not back:
-                for n in range(first, ragged, _RUN):
-                    store(patch, tap, n + shift, load(image, pixel, n, zero) if inside else zero, 1)
-                for n in range(ragged, last):
-                    patch[tap, n + shift] = image[pixel, n] if inside else ZERO
-            elif inside:
-                for n in range(first, ragged, _RUN):
-                    total = load(image, pixel, n, zero) + load(patch, tap, n + shift, zero)
-                    store(image, pixel, n, total, 1)
-                for n in range(ragged, last):
-                    image[pixel, n] += patch[tap, n + shift]
+            down = i * layer.stride[0] + u * layer.dilation[0] - layer.padding[0]
+            across = j * layer.stride[1] + v * layer.dilation[1] - layer.padding[1]
+            row, shift = c * layer.height + down, across * batch + n - start
+            first, last = max(start, -shift), min(stop, line - shift)
+            if first >= last or not 0 <= down < layer.height:
+                first = last = start
+            ragged = last - (last - first) % _RUN
+            if role == DX:
+                for t in range(first, ragged, _RUN):
+                    total = load(image, row, t + shift, zero) + load(patch, tap, t, zero)
+                    store(image, row, t + shift, total, 1)
+                for t in range(ragged, last):
+                    image[row, t + shift] += patch[tap, t]
+            else:
+                for t in range(first, ragged, _RUN):
+                    store(patch, tap, t, load(image, row, t + shift, zero), 1)
+                for t in range(ragged, last):
+                    patch[tap, t] = image[row, t + shift]
+                patch[tap, start:first] = patch[tap, last:stop] = ZERO
             v += 1
             if v == kw:
                 c, u, v = (c, u + 1, 0) if u + 1 < kh else (c + 1, 0, 0)
+        start = stop

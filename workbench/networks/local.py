@@ -44,14 +44,13 @@ def _functions(axes: int) -> tuple[Any, Any]:
         The result is float32: a device array if any input is one, else a NumPy array.
         """
         x, weight = _view("x", x), _view("weight", weight)
-        settings = _frozen(stride), _frozen(padding), _frozen(dilation), activation, precision
-        layer, shape = _plan(axes, x.shape, weight.shape, *settings)
+        layer, shape = _fit(axes, x, weight, stride, padding, dilation, activation, precision)
         bias = None if bias is None else _view("bias", bias, shape[1:])
         call = _Call([x, weight, bias], precision, device, stream)
         with call.order as call.stream:
             if not len(x):
                 return call.give(call.zeros(shape), shape)
-            inputs = map(call.take, (x, weight, bias), _shapes(layer, len(x)))
+            inputs = call.take(x, weight, bias)
             return call.give(call.run("forward", layer, activation, *inputs), shape)
 
     def backward(
@@ -76,26 +75,25 @@ def _functions(axes: int) -> tuple[Any, Any]:
         which are then returned; None in place of one asks for a new array.
         """
         x, weight = _view("x", x), _view("weight", weight)
-        settings = _frozen(stride), _frozen(padding), _frozen(dilation), activation, precision
-        layer, shape = _plan(axes, x.shape, weight.shape, *settings)
+        layer, shape = _fit(axes, x, weight, stride, padding, dilation, activation, precision)
         dy = _view("dy", dy, shape)
-        y = dy if y is None and activation == "linear" else _view("y", y, shape)
+        y = None if y is None and activation == "linear" else _view("y", y, shape)
         shapes = x.shape if need_dx else None, weight.shape, shape[1:]
         sums = [] if accumulate is None else _sums(accumulate, shapes, [dy, x, weight, y])
         call = _Call([dy, x, weight, y, *sums], precision, device, stream)
         with call.order as call.stream:
-            inner, output = _shapes(layer, len(x)), (len(x), *layer.output_shape)
-            into = tuple(map(call.take, sums, inner)) or None
+            into = call.take(*sums)
             if len(x):
-                inputs = map(call.take, (dy, x, weight, y), (output, *inner[:2], output))
-                results = call.run("backward", layer, activation, *inputs, need_dx, into)
+                dy, x, weight, y = call.take(dy, x, weight, y)
+                inputs = dy, x, weight, dy if y is None else y
+                results = call.run("backward", layer, activation, *inputs, need_dx, into or None)
             else:
                 results = [each and call.zeros(each) for each in shapes]
             if not into:
                 return tuple(map(call.give, results, shapes))
             for total, staged in zip(sums, into, strict=True):
                 if call.stream and isinstance(total, np.ndarray):
-                    call.stream.download(staged, total.reshape(staged.shape))
+                    call.stream.download(staged, total)
             fates = zip(accumulate, results, shapes, strict=True)
             return tuple(call.give(*new) if old is None else old for old, *new in fates)
 
@@ -117,8 +115,9 @@ class _Call:
         self.precision = precision
         self.stream: Any = None
 
-    def take(self, array: Any, shape: Shape) -> Any:
-        return None if array is None else reshaped(bring(self.stream, array, _FLOAT32), shape)
+    def take(self, *arrays: Any) -> list:
+        """Backends read only the batch size from a shape, so 1-D arrays need no new axes."""
+        return [None if each is None else bring(self.stream, each, _FLOAT32) for each in arrays]
 
     def zeros(self, shape: Shape) -> Any:
         return (self.stream or np).zeros(shape, _FLOAT32)
@@ -151,9 +150,16 @@ def fit_layer(size: Shape, filters: int, window: Any, *settings: Any) -> Geometr
     return fit_window(row, filters, (1, *window), (1, stride), (0, padding), (1, dilation))
 
 
-@lru_cache(maxsize=1024, typed=True)
-def _plan(axes: int, x: Shape, weight: Shape, *settings: Any) -> tuple[Geometry, Shape]:
-    """The layer and the shape of its result."""
+def _fit(axes: int, x: Any, weight: Any, *settings: Any) -> tuple[Geometry, Shape]:
+    """The layer and the shape of its result. The checks take longer than a small layer does."""
+    try:
+        hash(settings)
+    except TypeError:  # a list
+        return _check(axes, x.shape, weight.shape, *settings)
+    return _check_once(axes, x.shape, weight.shape, *settings)
+
+
+def _check(axes: int, x: Shape, weight: Shape, *settings: Any) -> tuple[Geometry, Shape]:
     *spacing, activation, precision = settings
     one_of("activation", activation, *ACTIVATIONS)
     one_of("precision", precision, "float32", "mixed")
@@ -168,12 +174,7 @@ def _plan(axes: int, x: Shape, weight: Shape, *settings: Any) -> tuple[Geometry,
     return layer, (x[0], layer.filters, *output)
 
 
-def _frozen(setting: Any) -> Any:
-    return tuple(map(_frozen, setting)) if isinstance(setting, list | tuple) else setting
-
-
-def _shapes(layer: Geometry, batch: int) -> tuple[Shape, Shape, Shape]:
-    return (batch, *layer.input_shape), layer.weight_shape, layer.bias_shape
+_check_once = lru_cache(maxsize=1024, typed=True)(_check)
 
 
 def _view(name: str, data: Any, shape: Shape | None = None) -> Any:
