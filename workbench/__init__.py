@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 _SUBMODULES = {"datasets": "io.datasets", "ui": "ui"}
 _NAMES = {
     "runtime": ["devices"],
+    "runtime.lab": ["Kernel"],
     "distances": ["cdist", "pdist", "knn"],
     "io": ["read_series", "read_interactions", "Interactions", "SeriesSet"],
     "training": ["SGD", "Adam", "RMSProp", "AdaGrad", "DivergenceError", "sweep"],

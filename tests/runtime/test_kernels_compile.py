@@ -84,7 +84,7 @@ def build(add=0, target="compute_75"):
 
 def test_the_cache_answers_without_compiling(kernels, monkeypatch):
     first = build()
-    monkeypatch.setattr(compiler, "_run_nvrtc", None)
+    monkeypatch.setattr(compiler, "run_nvrtc", None)
     assert build() == first
 
 

@@ -1,21 +1,28 @@
-"""Compiles kernels/*.cu with NVRTC and caches the result on disk. Needs no GPU."""
+"""Compiles CUDA C++ with NVRTC, and caches kernels/*.cu on disk. Needs no GPU."""
 
 import hashlib
 import os
 import re
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from workbench.files import write_atomically
 from workbench.resources import resource_dir
 from workbench.runtime.errors import DeviceError, checked
 
 Defines = Mapping[str, int | str]
 
+_OPTIONS = ["-std=c++17", "-default-device"]
 # Letters of the struct module; every pointer is "P".
 _FORMATS = {"int": "i", "unsigned": "I", "long long": "q", "float": "f", "double": "d"}
+
+
+class Build(NamedTuple):
+    code: bytes  # a cubin for a target such as sm_80; PTX for one such as compute_75
+    log: str
+    symbols: list[str]  # the mangled form of each name asked for
 
 
 def compiler_version() -> tuple[int, int]:
@@ -42,60 +49,69 @@ def cache_dir() -> Path:
 
 
 def compile_kernels(file: str, defines: Defines, target: str) -> bytes:
-    """A cubin for a target such as sm_80; PTX for one such as compute_75."""
+    """The code of kernels/<file>, from the cache if it is there."""
     folder = resource_dir("kernels")
     source = (folder / file).read_text(encoding="utf-8")
-    options = ["-std=c++17", "-default-device", f"-arch={target}"]
-    for name, value in sorted(defines.items()):
-        options.append(f"-D{name}={value if isinstance(value, str) else int(value)}")
+    options = [f"-D{macro}={value}" for macro, value in macros(defines)]
     headers = [path.read_bytes() for path in sorted(folder.glob("*.cuh"))]
-    key = hashlib.sha256(repr((source, headers, options, compiler_version())).encode())
+    inputs = (source, headers, options, _OPTIONS, target, compiler_version())
+    key = hashlib.sha256(repr(inputs).encode())
     cached = cache_dir() / f"{Path(file).stem}-{key.hexdigest()[:32]}"
     with suppress(OSError):
         return cached.read_bytes()
-    code = _run_nvrtc(source, file, [*options, f"-I{folder}"], ptx=target.startswith("compute_"))
+    code = run_nvrtc(source, file, target, [*options, f"-I{folder}"]).code
     with suppress(OSError):  # a read-only cache only costs time
-        _write_atomically(cached, code)
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(cached, [code])
     return code
 
 
-def _run_nvrtc(source: str, name: str, options: list[str], *, ptx: bool) -> bytes:
+def macros(defines: Defines) -> list[tuple[str, str]]:
+    """In order of name, with True and False as C writes them."""
+    truths = {"True": "1", "False": "0"}
+    return [(name, truths.get(str(value), str(value))) for name, value in sorted(defines.items())]
+
+
+def run_nvrtc(
+    source: str, file: str, target: str, options: Sequence[str], names: Sequence[str] = ()
+) -> Build:
+    """`names` are kernels as C++ writes them, such as scale<float>."""
     from cuda.bindings import nvrtc
 
-    def fetch(size: Any, content: Any) -> bytes:
-        buffer = bytearray(checked(size(program)))
-        checked(content(program, buffer))
+    def fetch(what: str) -> bytes:
+        buffer = bytearray(checked(getattr(nvrtc, f"nvrtcGet{what}Size")(program)))
+        checked(getattr(nvrtc, f"nvrtcGet{what}")(program, buffer))
         return bytes(buffer)
 
-    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), name.encode(), 0, [], []))
+    flags = [*map(os.fsencode, [*_OPTIONS, f"-arch={target}", *options])]
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), file.encode(), 0, [], []))
     try:
-        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [*map(os.fsencode, options)])
+        for name in names:
+            checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = fetch("ProgramLog")[:-1].decode(errors="replace")
         if failed:
-            log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            raise DeviceError(f"{name} does not compile:\n{log[:-1].decode(errors='replace')}")
-        if ptx:
-            return fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
-        return fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+            raise DeviceError(f"{file} does not compile:\n{log}")
+        symbols = [checked(nvrtc.nvrtcGetLoweredName(program, name.encode())) for name in names]
+        code = fetch("PTX" if target.startswith("compute_") else "CUBIN")
+        return Build(code, log, [symbol.decode() for symbol in symbols])
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+def signatures(source: str) -> dict[str, list[str]]:
+    """Each kernel that the source defines, with its parameters as they are written."""
+    source = re.sub(r"//[^\n]*|/\*.*?\*/", " ", source, flags=re.DOTALL)
+    found = re.findall(r"__global__[^{};]*?\b(\w+)\s*\(([^(){};]*)\)\s*{", source)
+    return {name: [" ".join(part.split()) for part in listed.split(",")] for name, listed in found}
+
+
 def argument_format(file: str, name: str) -> str:
     """How to pack a kernel's arguments, read from its signature so that the two cannot differ."""
-    source = (resource_dir("kernels") / file).read_text(encoding="utf-8")
-    signature = re.search(rf"\b{name}\(([^()]*)\)\s*{{", re.sub(r"//.*", "", source))
-    if signature is None:
+    kernels = signatures((resource_dir("kernels") / file).read_text(encoding="utf-8"))
+    if name not in kernels:
         raise ValueError(f"{file} has no kernel named {name}")
     return "".join(
-        "P" if "*" in parameter else _FORMATS[" ".join(parameter.split()[:-1])]
-        for parameter in signature[1].split(",")
+        "P" if "*" in parameter else _FORMATS[parameter.rpartition(" ")[0]]
+        for parameter in kernels[name]
     )
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    """Another process compiling the same kernel sees the whole file or none."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder) / path.name
-        draft.write_bytes(content)
-        draft.replace(path)

@@ -1,13 +1,20 @@
-"""`%load_ext workbench` and its cell magic, `%%nvprof`."""
+"""`%load_ext workbench` and its cell magics, `%%nvprof` and `%%cuda`."""
 
 import ast
 import keyword
+import shlex
+import sys
+from contextlib import suppress
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.display import display
 
 from workbench.profiling import profile
+from workbench.profiling.cupti import load_cupti
+from workbench.runtime import compiler
+from workbench.runtime.lab import Kernel
+from workbench.runtime.lab_build import NoCompilerError
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
@@ -28,7 +35,26 @@ def load_ipython_extension(shell: InteractiveShell) -> None:
                     shell.user_ns[name] = result
                 display(result)
 
+    def cuda(line: str, cell: str) -> None:
+        """%%cuda [KERNEL ...] [MACRO=VALUE ...]: makes each kernel a function of the same name."""
+        try:
+            words = shlex.split(line, comments=True)
+            defines = dict(word.removeprefix("-D").split("=", 1) for word in words if "=" in word)
+            names = [word for word in words if "=" not in word] or compiler.signatures(cell)
+            for name in [*names] or [None]:
+                kernel = Kernel(f"\n{cell}", name, defines)  # the cell's first line is this magic
+                shell.user_ns[kernel.short_name] = kernel
+                print(*kernel.warnings, kernel, sep="\n")
+        except ValueError as error:
+            raise UsageError(error) from None
+        except NoCompilerError as error:  # a notebook's other cells can still run
+            print(f"Not compiled. {error}", file=sys.stderr)
+
     shell.register_magic_function(nvprof, "cell")
+    shell.register_magic_function(cuda, "cell")
+    if sys.platform == "linux":
+        with suppress(RuntimeError):  # now, so that it hears of NVTX ranges; %%nvprof complains
+            load_cupti()
 
 
 def _run(shell: InteractiveShell, cell: str) -> object:
