@@ -1,9 +1,11 @@
 """The `workbench` command."""
 
 import argparse
+import runpy
 import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,11 +28,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     lab.add_argument("folder", nargs="?", type=Path, default="workbench-notebooks", metavar="DIR")
     explain = commands.add_parser("explain", help="show a profiler's log, and what it means")
     explain.add_argument("log", metavar="LOG")
+    run = commands.add_parser("profile", help="run a Python script, and show where the time went")
+    run.add_argument("--trace", type=Path, metavar="FILE", help="also save a trace for Perfetto")
+    run.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments")
     options, extra = parser.parse_known_args(arguments)
     if options.command == "lab":
         open_lab(options.folder.expanduser().resolve(), extra)
     elif extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    elif options.command == "profile":
+        profile_script(options.script, options.trace and options.trace.resolve())
     elif options.command == "explain":
         explain_log(options.log)
     else:
@@ -45,6 +52,29 @@ def explain_log(path: str) -> None:
     if profile.note:
         sys.exit(f"workbench: {path}: {' '.join(profile.notes)}")
     print(f"{profile}\n\n{profile.findings()}")
+
+
+def profile_script(command: list[str], trace: Path | None) -> None:
+    """Runs it as `python` would. However it ends, the table is shown and its status is kept."""
+    script = Path(command[0])
+    if not script.is_file():
+        sys.exit(f"workbench: there is no script {script}")
+    if trace and not trace.parent.is_dir():
+        sys.exit(f"workbench: there is no folder {trace.parent} for the trace")
+
+    def report() -> None:
+        print(profile if profile.note else f"{profile}\n\n{profile.findings()}")
+        if trace and not profile.note:
+            profile.save_trace(trace)
+
+    with ExitStack() as ending, ExitStack() as capture:
+        try:
+            profile = capture.enter_context(workbench.profile())
+        except (RuntimeError, ValueError) as error:
+            sys.exit(f"workbench: {error}")
+        ending.callback(report)
+        sys.argv, sys.path[0] = command, str(script.resolve().parent)
+        runpy.run_path(command[0], run_name="__main__")
 
 
 def print_devices() -> None:

@@ -251,5 +251,6 @@ def test_a_library_that_cupti_cannot_hear_is_named(fake, monkeypatch, heard):
     def mark(name):
         fake.buffers.append([marker(INSTANT, 1, 1, name.encode())] * heard)
 
+    monkeypatch.setenv(nvtx.LISTENER, "libcupti.so.13")
     monkeypatch.setitem(sys.modules, "nvtx", SimpleNamespace(mark=mark))
     assert ("Ranges from nvtx are not seen" in str(capture())) is not heard

@@ -53,8 +53,11 @@ def load_cupti() -> ctypes.CDLL:
             "(nvidia-cuda-cupti-cu12 for CUDA 12), or time only the CPU with "
             'wb.profile(device="cpu").'
         )
-    nvtx.report_to(name)
-    return ctypes.CDLL(name)
+    cupti, version = ctypes.CDLL(name), ctypes.c_uint32()
+    cupti.cuptiGetVersion(byref(version))
+    if version.value != 130000:  # the first CUPTI 13.0 crashes when NVTX names a thread
+        os.environ.setdefault(nvtx.LISTENER, name)
+    return cupti
 
 
 def _loaded_name() -> str | None:

@@ -1,4 +1,4 @@
-"""NVTX ranges: has libraries report them to CUPTI, and finds the one around each API call."""
+"""NVTX ranges: whether CUPTI hears of them, and the one around each API call."""
 
 import ctypes
 import os
@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
+LISTENER = "NVTX_INJECTION64_PATH"  # each library reads it once, at its first NVTX call
 _INSTANT, _START, _END = 1, 2, 4
 _LIBRARIES = {  # as users know it: its module, and the function that leaves a mark
     "torch.cuda.nvtx": ("torch.cuda.nvtx", "mark"),
@@ -16,15 +17,10 @@ _LIBRARIES = {  # as users know it: its module, and the function that leaves a m
 }
 
 
-def report_to(cupti_name: str) -> None:
-    """Each library reads this once, at its first NVTX call, so it stays set."""
-    os.environ.setdefault("NVTX_INJECTION64_PATH", cupti_name)
-
-
 def probe() -> list[str]:
     """Has each loaded library leave a mark, which is the only way to learn if CUPTI hears it."""
     probed = []
-    for library, (module, mark) in _LIBRARIES.items():
+    for library, (module, mark) in _LIBRARIES.items() if LISTENER in os.environ else ():
         with suppress(KeyError, AttributeError, RuntimeError):  # absent, or built without NVTX
             getattr(sys.modules[module], mark)(library)
             probed.append(library)
