@@ -46,6 +46,7 @@ def same_parameters(a, b):
         DAYS.to_numpy()[CODES],
         pd.Series(DAYS.tz_localize("Asia/Tokyo")[CODES], index=range(100, 160)),
         pd.Categorical.from_codes(CODES, ["low", "mid", "high"], ordered=True),
+        pd.cut(CODES, 3),
         pd.array(CODES + 5, "Int16"),
     ],
     ids=lambda labels: repr(next(iter(labels))),

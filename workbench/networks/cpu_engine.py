@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy import float32
 
-from workbench.networks import cpu
+from workbench.networks.cpu import backward, forward
 from workbench.networks.geometry import Geometry
 from workbench.networks.layers import output_shape
 from workbench.networks.stages import Blueprint, Drop, Filters, Pool, Stage
@@ -72,7 +72,7 @@ class CpuEngine(CpuTrainer):
                 _pool(stage.layer, stage.maximum, x, y, y, False)
             return y
         weight, bias, *_ = *map(self._view, stage.shapes), None
-        return cpu.forward(stage.layer, stage.activation, x, weight, bias)
+        return forward(stage.layer, stage.activation, x, weight, bias)
 
     def _loss_gradient(self, y: np.ndarray, targets: np.ndarray) -> np.ndarray:
         with timed("loss"):
@@ -87,7 +87,7 @@ class CpuEngine(CpuTrainer):
     ) -> np.ndarray:
         """Passes the gradient back through a layer, and then updates the layer."""
         x, weight = x.reshape(len(x), *stage.layer.input_shape), self._view(f"W{stage.name}")
-        dx, *gradients = cpu.backward(stage.layer, stage.activation, dy, x, weight, y, need_dx)
+        dx, *gradients = backward(stage.layer, stage.activation, dy, x, weight, y, need_dx)
         if stage.trainable:
             with timed("update"):
                 for name, gradient, rule in zip(stage.shapes, gradients, (plan, plan.for_biases())):
@@ -127,8 +127,8 @@ def _drop(x: np.ndarray, rows: np.ndarray, key: int, stage: int, probability: fl
 
 
 @kernel
-def _pool(layer: Geometry, maximum: bool, x: Any, y: Any, dx: Any, backward: bool) -> None:
-    """Fills y. Going backward, y is a gradient instead, which it adds to dx."""
+def _pool(layer: Geometry, maximum: bool, x: Any, y: Any, dx: Any, back: bool) -> None:
+    """Fills y. Going back, y is a gradient instead, which it adds to dx."""
     for n, c, i, j in np.ndindex(y.shape):
         top, left = i * layer.stride[0] - layer.padding[0], j * layer.stride[1] - layer.padding[1]
         top, bottom = max(top, 0), min(top + layer.window[0], layer.height)
@@ -141,9 +141,9 @@ def _pool(layer: Geometry, maximum: bool, x: Any, y: Any, dx: Any, backward: boo
                 total += value
                 if value > best or np.isnan(value):
                     best, winner = value, (r, t)
-                if backward and not maximum:
+                if back and not maximum:
                     dx[n, c, r, t] += y[n, c, i, j] * share
-        if not backward:
+        if not back:
             y[n, c, i, j] = best if maximum else total * share
         elif maximum:
             dx[n, c, winner[0], winner[1]] += y[n, c, i, j]

@@ -129,9 +129,9 @@ def _sections(path: Path) -> list[Section]:
 def _settings(net: Section, overrides: Mapping[str, Any]) -> dict[str, Any]:
     take = net.take
     if "inputs" in net.unread and "width" not in net.unread:
-        shape = whole("inputs", take("inputs", 0), 1), 1, 1
+        shape = [whole("inputs", take("inputs", 0), 1), 1, 1]
     else:
-        shape = tuple(whole(key, take(key, 0), 1) for key in ("channels", "height", "width"))  # type: ignore[assignment]
+        shape = [whole(key, take(key, 0), 1) for key in ("channels", "height", "width")]
     # Darknet sums the gradients of equal pieces, which is one batch without the remainder.
     batch = whole("batch", take("batch", 1), 1)
     batch -= batch % whole("subdivisions", take("subdivisions", 1), 1, batch)
@@ -150,7 +150,7 @@ def _settings(net: Section, overrides: Mapping[str, Any]) -> dict[str, Any]:
     for key in (*IDLE, *["adam"] * ("optimizer" in overrides)):
         take(key, "")
     return {
-        "input_shape": shape,
+        "input_shape": tuple(shape),
         "optimizer": optimizer,
         "batch_size": whole("batch_size", overrides.get("batch_size", batch), 1),
         "schedule": schedule.checked(),

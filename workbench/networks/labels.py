@@ -1,5 +1,6 @@
 """Labels of any kind: as class numbers, and as bytes for a checkpoint."""
 
+import json
 from typing import Any
 
 import numpy as np
@@ -51,21 +52,33 @@ def class_numbers(labels: pd.Series, classes: pd.Series) -> np.ndarray:
 
 def pack(classes: pd.Series) -> np.ndarray:
     """An Arrow stream. An Arrow column has one type, so each Python object gets its own."""
+    values, coding = classes, None
+    if isinstance(classes.dtype, pd.CategoricalDtype):  # Arrow's own form loses pd.cut's intervals
+        values = pd.Series(classes.cat.categories)
+        coding = {"codes": classes.cat.codes.tolist(), "ordered": bool(classes.cat.ordered)}
     try:
-        if classes.dtype == object:
-            table = pa.table({str(number): [label] for number, label in enumerate(classes)})
+        if values.dtype == object:
+            table = pa.table({str(number): [label] for number, label in enumerate(values)})
         else:
-            table = pa.Table.from_pandas(classes.to_frame("classes"))
-        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as stream:
+            table = pa.Table.from_pandas(values.to_frame("classes"))
+        schema = table.schema.with_metadata(
+            {**(table.schema.metadata or {}), "coding": json.dumps(coding)}
+        )
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), schema) as stream:
             stream.write(table)
-    except (pa.ArrowException, OverflowError) as error:
+        if unpack(content := np.frombuffer(sink.getvalue(), np.uint8)).tolist() != classes.tolist():
+            raise ValueError("they would not come back the same")
+    except (pa.ArrowException, OverflowError, ValueError) as error:
         raise TypeError(f"a checkpoint cannot hold these labels: {error}") from error
-    return np.frombuffer(sink.getvalue(), np.uint8)
+    return content
 
 
 def unpack(content: np.ndarray) -> pd.Series:
     table = pa.ipc.open_stream(content.tobytes()).read_all()
     if table.column_names == ["classes"]:
-        return table.to_pandas()["classes"]
-    values = table.to_pylist()[0].values()
-    return pd.Series([tuple(x) if isinstance(x, list) else x for x in values], dtype=object)
+        values = table.to_pandas()["classes"].rename(None)
+    else:
+        row = table.to_pylist()[0].values()
+        values = pd.Series([tuple(x) if isinstance(x, list) else x for x in row], dtype=object)
+    coding = json.loads(table.schema.metadata[b"coding"])
+    return pd.Series(pd.Categorical.from_codes(categories=values, **coding)) if coding else values

@@ -57,6 +57,8 @@ class Network(Model[NetworkEngine]):
     ) -> None:
         if not isinstance(input_shape, tuple | list) or not 1 <= len(input_shape) <= 3:
             raise ValueError(f"input_shape must be a tuple of 1 to 3 sizes, not {input_shape!r}")
+        if not isinstance(schedule, tuple | list | None):
+            raise TypeError(f"schedule must be a wb.Schedule, not {schedule!r}")
         sizes = tuple(whole("each size in input_shape", size, 1) for size in input_shape)
         super().__init__(
             input_shape=sizes,
@@ -259,7 +261,9 @@ class Network(Model[NetworkEngine]):
         arrays = dict(arrays)
         widths = [math.prod(output_shape(stage)) for stage in self._blueprint.stages]
         rows = batch_size or min(self._settings["batch_size"], 4096)
-        check_size("a batch's layers", (rows, math.prod(self._settings["input_shape"]) + sum(widths)))
+        check_size(
+            "a batch's layers", (rows, math.prod(self._settings["input_shape"]) + sum(widths))
+        )
         for layer, stage in zip(self._settings["layers"], self._blueprint.stages):
             if isinstance(stage, Filters) and (name := f"W{stage.name}") not in arrays:
                 random, shape = self._random(WEIGHT_STREAM, int(stage.name)), self._shapes[name]
