@@ -16,7 +16,7 @@ from workbench.training.loop import Row
 from workbench.ui.figures import throttled
 from workbench.ui.panel import Panel, control, rows_of, weakly
 from workbench.ui.training_controls import as_python, changed_settings, make_controls
-from workbench.ui.training_plots import Curves
+from workbench.ui.training_plots import Curves, first_metric
 
 # Each button's method and icon.
 BUTTONS = {"start": "play", "stop": "pause", "step": "step-forward", "reset": "undo"}
@@ -69,8 +69,8 @@ class TrainingPanel(Panel):
         self.widget.children += self.table, self.details
 
         scores: Row = {} if validation is None else model.baseline(*data, validation=validation)
-        self._metric, baseline = next(iter(scores.items()), (None, None))
-        self._chart = Curves(self._metric, baseline)
+        self._metric = first_metric(scores)
+        self._chart = Curves(self._metric, scores.get(self._metric or ""))
         self._show("Ready")
         _panels.add(self)
 

@@ -14,7 +14,8 @@ from workbench.training.checks import whole
 from workbench.ui.figures import COLORS, GREY, Plot, plain
 
 EARLIER_RUNS = 5
-BASELINES = {"accuracy": "commonest class", "r2": "mean"}  # for a ranking metric, popularity
+# These baselines lie so far below any model that a line for them would flatten the curves.
+GUESSES = {"accuracy": "commonest class", "r2": "mean"}
 
 
 class Curves:
@@ -35,18 +36,19 @@ class Curves:
             axes.spines[["top", "right"]].set_visible(False)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
             axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        if baseline is not None:
-            self._draw_baseline(panes[-1], baseline, BASELINES.get(columns[-1], "popularity"))
+        if baseline is not None and metric in GUESSES:
+            panes[-1].set_title(f"Held out ({GUESSES[metric]}: {baseline:.2f})", loc="left", y=1)
+        elif baseline is not None:
+            self._draw_baseline(panes[-1], baseline)
         self.new_run()
 
     @staticmethod
-    def _draw_baseline(axes: Axes, value: float, name: str) -> None:
+    def _draw_baseline(axes: Axes, value: float) -> None:
         axes.axhline(value, color="black", linestyle="--", linewidth=1)
         # Unseen, but it widens the axis, so that a tie is not magnified into a win.
         axes.plot([0, 0], [0.8 * value, 1.2 * value], linestyle="")
         place = axes.get_yaxis_transform()
-        offset = 0, -18 if name == "popularity" else 4
-        axes.annotate(name, (1, value), offset, place, "offset points", ha="right")
+        axes.annotate("popularity", (1, value), (0, -18), place, "offset points", ha="right")
 
     def new_run(self) -> None:
         """Turns the latest few runs to grey, and drops those before them."""
