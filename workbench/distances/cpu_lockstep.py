@@ -120,14 +120,20 @@ def _fold(kind: int, total: Any, difference: Any, p: float, one: float) -> Any:
         return simd.multiply_add(abs(difference), one, total)
     if kind == _CHEBYSHEV:
         return simd.larger_magnitude(total, abs(difference))
-    if kind != _MINKOWSKI:
-        return simd.multiply_add(difference, difference, total)
-    term = abs(difference)
-    if p > 16 or p != int(p):
-        return total + simd.power(term, p)
-    for _ in range(1, int(p)):
-        term = term * abs(difference)
-    return total + term
+    if kind == _MINKOWSKI:
+        return total + _power(abs(difference), p)
+    return simd.multiply_add(difference, difference, total)
+
+
+@helper
+def _power(term: Any, p: float) -> Any:
+    if p > 2**20 or p != int(p):
+        return simd.power(term, p)
+    square, rest = term, int(p) - 1
+    while rest:
+        term = term * square if rest & 1 else term
+        square, rest = square * square, rest >> 1
+    return term
 
 
 @helper
@@ -150,5 +156,5 @@ def _root(kind: int, total: Any, least: float, x: np.ndarray, y: np.ndarray, p: 
     if largest == 0 or largest == np.inf:
         return largest
     for t in range(len(x)):
-        scaled += (abs(np.float64(x[t]) - y[t]) / largest) ** p
+        scaled += _power(abs(np.float64(x[t]) - y[t]) / largest, p)
     return largest * scaled * largest if kind == _SQEUCLIDEAN else largest * scaled ** (1 / p)
