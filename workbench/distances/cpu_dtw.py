@@ -37,13 +37,16 @@ def fill(x: Batch, y: Batch, metric: Metric, out: np.ndarray, threaded: bool) ->
         if y.size >= 8 or longest <= 64:  # else idle lanes cost more than a call a pair
             sides = _side(x, x_lengths, metric, cell), _side(y, y_lengths, metric, cell)
             run = _across(cell, x.values.shape[1] > 1)
-            run(*sides[0], *sides[1], y_lengths.argsort(), pending, roots)
+            run(*sides, y_lengths.argsort(), pending, roots)
         else:
             for i, j in np.argwhere(pending):
                 roots[i, j] = alone(i, j, cell.type(1))
 
         # A sum of squares that left the type's range is redone with its differences scaled.
-        smallest, finest, boost = _range(cell)
+        limits = np.finfo(cell)
+        smallest = np.sqrt(limits.tiny / limits.eps)  # the least root that is safe
+        finest = smallest / limits.eps  # only samples below this can differ by less
+        boost = cell.type(2.0 ** int(0.7 * limits.maxexp))
         with np.errstate(over="ignore", under="ignore"):
             lost = roots == np.inf
             sizes = (np.abs(batch.values[batch.values != 0]) for batch in (x, y))
@@ -81,14 +84,6 @@ def _defined(x: Batch, y: Batch) -> np.ndarray:
     return (np.minimum.outer(x_high, y_high) < np.inf) & (np.maximum.outer(x_low, y_low) > -np.inf)
 
 
-@cache
-def _range(cell: np.dtype) -> tuple:
-    """The least root that is safe, the size of samples that can differ by less, and a remedy."""
-    limits = np.finfo(cell)
-    smallest = np.sqrt(limits.tiny / limits.eps)
-    return smallest, smallest / limits.eps, cell.type(2.0 ** int(0.7 * limits.maxexp))
-
-
 @helper
 def _band(x_length: int, y_length: int, radius: int) -> tuple[int, int]:
     """How far j may lag behind i, and how far it may lead."""
@@ -98,21 +93,14 @@ def _band(x_length: int, y_length: int, radius: int) -> tuple[int, int]:
 @cache
 def _across(dtype: np.dtype, multichannel: bool) -> Callable:
     real, lanes, integers = dtype.type, _ACROSS_BYTES // dtype.itemsize, array(np.int64, 1)
-    side, result = (array(dtype, 3), integers, integers), array(dtype, 2, writable=True)
+    side, out = types.Tuple([array(dtype, 3), integers, integers]), array(dtype, 2, writable=True)
 
-    @kernel(*side, *side, integers, array(bool, 2), result, variant=f"{dtype}_{multichannel}")
+    @kernel(side, side, integers, array(bool, 2), out, variant=f"{dtype}_{multichannel}")
     def dtw_across(
-        x: np.ndarray,
-        x_lengths: np.ndarray,
-        x_radii: np.ndarray,
-        y: np.ndarray,
-        y_lengths: np.ndarray,
-        y_radii: np.ndarray,
-        shortest_first: np.ndarray,
-        pending: np.ndarray,
-        roots: np.ndarray,
+        xs: tuple, ys: tuple, shortest_first: np.ndarray, pending: np.ndarray, roots: np.ndarray
     ) -> None:
         """One series of x against a vector of y's, row by row, through the union of their bands."""
+        (x, x_lengths, x_radii), (y, y_lengths, y_radii) = xs, ys
         channels, width = y.shape[1] if multichannel else 1, y.shape[2]
         packed = np.zeros((channels * width, lanes), real)
         row = np.empty((width + 1, lanes), real)  # cell j is at j + 1
@@ -152,9 +140,8 @@ def _across(dtype: np.dtype, multichannel: bool) -> Callable:
                         # Channels are summed apart, so that the path's sum rounds once in a cell.
                         cost = zero if multichannel else least
                         for c in range(channels):
-                            difference = load(packed, c * width + j, 0, wall) - (
-                                x[a, c, i] if c else sample
-                            )
+                            sample = x[a, c, i] if multichannel else sample
+                            difference = load(packed, c * width + j, 0, wall) - sample
                             cost = simd.multiply_add(difference, difference, cost)
                         left = cost + least if multichannel else cost
                         store(row, j + 1, 0, left, 1)
@@ -176,33 +163,26 @@ def _one_pair(
     front[y_length % 2, y_length // 2] = 0
     x, backwards = (np.ascontiguousarray(series, scale.dtype) for series in (x, y[:, ::-1]))
     side = math.ceil(_BLOCK / math.sqrt(1 + len(x) // 16))
-    advance = partial(_within(scale.dtype), x, backwards, lag, lead, side, scale, front)
+    advance = partial(_within(scale.dtype), x, backwards, (lag, lead), scale, front)
     for wave in range(0, x_length + y_length, side):
         top = max(0, wave - y_length + 1, (wave - lead - side) // 2 + 1)
         bottom = min(wave, x_length - 1, (wave + lag + side - 1) // 2)
-        corners = [(i, wave - i) for i in range(top + -top % side, bottom + 1, side)]
-        list((run_parallel if threaded else map)(advance, corners))
+        blocks = [(i, wave - i, side) for i in range(top + -top % side, bottom + 1, side)]
+        list((run_parallel if threaded else map)(advance, blocks))
     return front[x_length % 2, x_length // 2]
 
 
 @cache
 def _within(dtype: np.dtype) -> Callable:
-    real, series, index = dtype.type, array(dtype, 2), types.intp
-    state = from_dtype(dtype), array(dtype, 2, writable=True), types.UniTuple(index, 2)
+    real, series, triple = dtype.type, array(dtype, 2), types.UniTuple(types.intp, 3)
+    band, front = types.UniTuple(types.intp, 2), array(dtype, 2, writable=True)
 
-    @kernel(series, series, index, index, index, *state, variant=dtype.name)
+    @kernel(series, series, band, from_dtype(dtype), front, triple, variant=dtype.name)
     def dtw_within(
-        x: np.ndarray,
-        y_backwards: np.ndarray,
-        lag: int,
-        lead: int,
-        side: int,
-        scale: float,
-        front: np.ndarray,
-        corner: tuple[int, int],
+        x: np.ndarray, y: np.ndarray, band: tuple, scale: float, front: np.ndarray, block: tuple
     ) -> None:
-        """Moves the front through a block by anti-diagonals, whose cells are independent."""
-        (top, left), y_length = corner, y_backwards.shape[1]
+        """Moves the front through a block by anti-diagonals, along which y is stored backwards."""
+        (lag, lead), (top, left, side), y_length = band, block, y.shape[1]
         bottom, right = min(top + side, x.shape[1]) - 1, min(left + side, y_length) - 1
         costs = np.zeros(side, real)
         for d in range(top + left, bottom + right + 1):
@@ -211,7 +191,7 @@ def _within(dtype: np.dtype) -> Callable:
             place = y_length - d + 2 * i
             cells, beside = front[place & 1, place >> 1 :], front[~place & 1, (place - 1) >> 1 :]
             for c in range(len(x)):
-                xs, ys = x[c, i:], y_backwards[c, y_length - 1 - d + i :]
+                xs, ys = x[c, i:], y[c, y_length - 1 - d + i :]
                 for k in range(count):
                     difference = (xs[k] - ys[k]) * scale
                     if len(x) == 1:
