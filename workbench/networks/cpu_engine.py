@@ -82,9 +82,7 @@ class CpuEngine(CpuTrainer):
                 self._loss += float(np.square(delta := y - targets).sum(dtype=float)) / 2
         return delta
 
-    def _learn(
-        self, stage: Filters, dy: Any, x: Any, y: Any, need_dx: bool, plan: Update
-    ) -> np.ndarray:
+    def _learn(self, stage: Filters, dy: Any, x: Any, y: Any, need_dx: bool, plan: Update) -> Any:
         """Passes the gradient back through a layer, and then updates the layer."""
         x, weight = x.reshape(len(x), *stage.layer.input_shape), self._view(f"W{stage.name}")
         dx, *gradients = backward(stage.layer, stage.activation, dy, x, weight, y, need_dx)
