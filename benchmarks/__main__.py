@@ -12,8 +12,11 @@ from workbench.runtime import Cpu, Gpu, select_device
 SUITES = [
     "gpu_distances",
     "gpu_autoencoder",
+    "gpu_local",
+    "gpu_profiler",
     "cpu_distances",
     "cpu_autoencoder",
+    "cpu_profiles",
     "cpu_local",
     "cluster",
 ]

@@ -29,7 +29,7 @@ _TITLE = re.compile(
     r"(?:self )?(?:cpu|cuda)(?: time avg| total| mem)?(?: %)?|(?:total time|num calls|# of )?\S*+"
 )
 _NUMBER = re.compile(
-    r"((?:[1-9]\d{0,2}(?:[,'’]\d{2,3}){1,5}|\d{1,16})(?:\.\d*+)?(?:[eE][-+]?\d\d?)?)(%|[nuµm]?s|)"  # noqa: RUF001
+    r"((?:[1-9]\d{0,2}(?:[,'’ ]\d{2,3}){1,5}|\d{1,16})(?:\.\d*+)?(?:[eE][-+]?\d\d?)?)(%|[nuµm]?s|)"  # noqa: RUF001
 )
 _SWAP_MARKS = str.maketrans(",.", ".,")
 # A trace's columns vary and hold spaces. The name follows the last of them that is a number.
@@ -50,7 +50,7 @@ class Columns:
         else:  # nvprof's Type is on few rows, so the reader takes it off
             header = header.removeprefix("type ").replace("xyz", "x y z")
             titles = [*filter(None, _TITLE.findall(header))]
-        self.titles = [title.partition("_")[0] for title in titles]
+        self.titles = [title.partition("_")[0] for title in titles[:100]]
         self.at = {_ROLES[title]: at for at, title in enumerate(self.titles) if title in _ROLES}
         units = {role: titles[at].partition("_")[2] for role, at in self.at.items()}
         self.units = {role: own or units.get("total") or unit for role, own in units.items()}
@@ -74,7 +74,7 @@ class Columns:
         cells = {role: texts[at].strip() for role, at in self.at.items() if at < len(texts)}
         if len(cells) < len(self.at) or not (name := cells["name"]):
             raise ValueError("too few cells")
-        if any(texts[len(self.titles) :]) or _NUMBER.fullmatch(name.split(None, 1)[0]):
+        if any(texts[len(self.titles) :]) or (name[0].isdigit() and not self.separator):
             raise ValueError("too many cells")
         if self.is_trace:
             _, time = self._seconds(cells, "start"), self._seconds(cells, "total")
@@ -111,13 +111,13 @@ class Columns:
         if "host" in self.at and (percent := re.search(r"\s\d++\.\d++%", line)):
             figures = re.sub(r" [KMG]?[bB]\b", "", line[percent.start() :]).split()
             return [line[: percent.start()], *figures][: len(self.titles)]
-        return line.split(None, len(self.titles) - 1)
+        return line.split(None, self.at["name"])
 
     def _number(self, cell: str) -> tuple[float, str]:
         match = _NUMBER.fullmatch(cell.translate(_SWAP_MARKS) if self._comma else cell)
         if not match:
             raise ValueError("not a number")
-        return float(re.sub("[,'’]", "", match[1])), match[2]  # noqa: RUF001
+        return float(re.sub("[,'’ ]", "", match[1])), match[2]  # noqa: RUF001
 
     def _seconds(self, cells: dict[str, str], role: str) -> float:
         if role in ("avg", "min", "max") and cells.get(role, "") in ("", "-"):

@@ -19,10 +19,11 @@ _LABELS = {label.lower(): key for key, title in SECTIONS.items() for label in (k
 _LABELS |= {"cuda_api": "api", "cuda_kernel": "gpu", "memory_oper": "gpu", "operator": "operator"}
 _LABEL = re.compile(r"(GPU activities|API calls|CPU kernels|Range|Open\w++(?: \(\w++\))?):", re.I)
 _TITLE = re.compile(
-    r"==\d*+=++ (?!Warning|Error)([\w ()]{1,40}):\W*+$|.*(?:reports/|Executing ')(\w++)"
-    r"|\W*+([A-Z][\w /()-]{0,60} (?:Statistics|Summary)\b.*)"
+    r"==\d*+=++ (?!Warning|Error)([\w ()]{1,40}):\W*+$|.*(?:reports/|Executing ')(\w++)(?:\.py|')"
+    r"|\W*+((?=CUDA|NVTX|OS |Op|MPI|Vulkan|Unified)[\w /()-]{1,60} (?:Statistics|Summary).*)"
 )
 _NOT_CUDA = re.compile(r"nvtx|osrt|os runtime|operating sys|open[a-z]|mpi|vulkan|unified|^um", re.I)
+_NOT_TIMES = re.compile(r"\b([kmg]?i?b|size|metric|event|range)\b", re.I)
 _REMARK = re.compile(
     r"(?:={8} (?!NVPROF|Profiling |Device |.*(?:result|calls):$)|==\d++== (?=Warning|Error)"
     r"|(?=No kernels were profiled\.$))(.++)"
@@ -81,7 +82,7 @@ class _Log:
         self.damaged: list[str] = []
         self.remarks: dict[str, None] = {}
         self.source = self._title = ""
-        self.number = self._quotes = self._depth = 0
+        self.number = self._quotes = self._depth = self._width = self._widest = 0
         self._pieces: list[str] = []  # of the latest row's name, which may go on
         self._begin(None)
 
@@ -93,7 +94,7 @@ class _Log:
         line = raw.lstrip("> ").rstrip(" ")
         quotes = raw.count(">", 0, raw.find(line[:1]))
         before, glued, header = line.partition("Time(%) ")
-        if glued and before.strip().removesuffix("Type").strip("| \t"):
+        if glued and before.strip("|,; \t") not in ("", "Type"):
             self.feed(raw[: raw.index(glued)].rstrip().removesuffix(" Type"))
             line = glued + header
         if not line.strip(",;|\t"):
@@ -122,7 +123,9 @@ class _Log:
             elif {"instances", "operations", "count"} & set(header.titles):
                 self._section = "gpu"
             elif not header.is_trace:
-                self._section = _TITLES.get(self._title.lower().split(" s")[0], "")
+                self._section = _TITLES.get(
+                    self._title.lower().replace("_", " ").split(" s")[0], ""
+                )
             self._title = ""  # the next table's may have been lost
         self._is_skipped = self._section == "other"
 
@@ -165,19 +168,29 @@ class _Log:
             header = Columns(line, unit)
             if not (header.is_timed or {"avg", "min", "max"} <= set(header.at)):
                 return False
+            if not (header.is_timed or _NOT_TIMES.search(f"{self._title} {line}")):
+                self._leave_out(f"{line[:60]} (and the rows under this header)")
             self._begin(header)
         elif not (self._header and self._header.take_units(line)):
             return line.startswith(("==", "```", "~~~"))
         return True
 
     def _take_damage(self, line: str) -> bool:
+        if self._pieces and re.match(r"[\w:*=() ]{0,20}(, |>)", line):
+            return False  # the numbers of a wrapped template
         words = re.split(r'[\s,;|"]++', _LABEL.sub("", line[:200]).strip('"| '))
         figures = [word[:1].isdigit() for word in words[:9]]
-        starts_as_row = all(figures[:2]) and (len(words) > 1 or self._columns.is_trace)
-        is_row = _FIGURES.search(line) or (self._header and (starts_as_row or sum(figures) > 4))
-        if is_row and not self._is_skipped:
+        starts_as_row = all(figures[:2]) and (len(words) > 1 or "." in line)
+        has_figures = sum(figures) > (1 if self._columns.is_trace else 4)
+        has_cells = self._columns.separator and re.search(r"[,;|\t] *+\d", line)
+        expected = (self._header or self._title) and (starts_as_row or has_figures or has_cells)
+        if is_row := bool(expected or _FIGURES.search(line)):
+            self._leave_out(line)
+        return is_row
+
+    def _leave_out(self, line: str) -> None:
+        if not self._is_skipped:
             self.damaged.append(f"Line {self.number} is damaged and was left out: {line[:100]!r}")
-        return bool(is_row)
 
     def _continue_name(self, piece: str) -> None:
         """Joins a line to the name above it if a terminal seems to have wrapped that name."""

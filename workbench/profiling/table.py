@@ -92,8 +92,8 @@ class Profile:
         """Ends a capture. `note` and the count of dropped records join `notes` here."""
         self.rows, self.events = summarize(events), events
         self.wall_s, self.dropped, self.source, self.note = wall_s, dropped, source, note
-        lost = dropped and f"{dropped:,} records were dropped or unfinished: totals are too low."
-        self.notes += filter(None, [note, lost, *notes])
+        lost = f"{dropped:,} records were dropped or unfinished: totals are too low."
+        self.notes += filter(None, [note, lost if dropped else "", *notes])
         return self
 
     def to_frame(self) -> pd.DataFrame:
