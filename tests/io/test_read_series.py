@@ -290,6 +290,8 @@ def test_float32_only_where_no_digit_is_lost(read, number, dtype):
         ("a.csv", "", "a.csv: the file is empty"),
         ("a.csv", "t0,t1\n", "no data rows"),
         ("a.csv", "0,1,2\n3,4,5\n", "pass header="),
+        ("a.csv", ",45,230,17\n88,190,34,201\n", "pass header="),
+        ("a.csv", "#N/A,4.5,23,1.7\n8.8,19,3.4,20\n", "pass header="),
         ("a.csv", "t0,t1\n1.5,2,3,4\n", "header has 2 names"),
         ("a.csv", WIDE.replace("-1.25", "#DIV/0!"), "column 't1' holds '#DIV/0!'"),
         ("a.tsv", LABELLED["ucr.tsv"].replace("0.5", "oops"), "column 1 holds 'oops'"),

@@ -101,17 +101,17 @@ def _read_delimited(path: Path, header: bool | None) -> Table:
 def _has_header(layout: text.Layout) -> bool:
     first, *rest = layout.rows
     numbers = [cell for cell in first if text.is_number(cell)]
-    if layout.starts_with_names or not numbers or any(map(role_named, filter(None, first))):
+    if not numbers or any(map(role_named, filter(None, first))):
         return True
     # Names may be numbers too: 0, 1, 2, years or wavelengths. They run one way, as few series do.
     steps = np.diff(text.to_numbers(numbers, "the first row", layout.decimal))
     is_ordered = (steps > 0).all() or (steps < 0).all()
-    if not (rest and is_ordered and (len(steps) > 1 or {*numbers} == {"0", "1"} or not first[0])):
-        return False
+    has_corner = layout.starts_with_names or (rest and not first[0])  # a heading, or a bad cell
+    is_run = rest and is_ordered and (len(steps) > 1 or {*numbers} == {"0", "1"})
     only_whole_row = all(map(str.isdigit, numbers)) and re.search("[.,]", "".join(chain(*rest)))
-    if not first[0] or only_whole_row:
+    if (has_corner and is_ordered) or (is_run and only_whole_row):
         return True
-    if not np.allclose(steps, steps[0]):
+    if not has_corner and not (is_run and np.allclose(steps, steps[0])):
         return False
     raise ValueError(
         f"the first row ({text.sample(first)}) may be names or data; pass header=True or False"
