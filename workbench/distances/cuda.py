@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from workbench.distances.blocks import spans
-from workbench.distances.cuda_plans import SEGMENT, Plan, plan_pairwise, plan_wavefront
-from workbench.distances.metrics import LONGEST_FLOAT32_PATH, Batch, Metric, Rescale
+from workbench.distances.cuda_plans import SEGMENT, Plan, dtw_cells, plan_pairwise, plan_wavefront
+from workbench.distances.metrics import Batch, Metric, Rescale
 from workbench.runtime import DeviceArray, Stream
 from workbench.runtime.streams import c_type, ceil_div
 from workbench.runtime.topk_cuda import WARP_LIST, Lists, smallest
@@ -164,26 +164,21 @@ class CudaBackend:
         shortest = sum(
             int(b.values.shape[2] if b.lengths is None else b.lengths.min()) for b in (x, y)
         )
-        cells: list[np.dtype] = []
-        if dtype == np.float32 and shortest <= LONGEST_FLOAT32_PATH:
-            cells.append(np.dtype(np.float32))
-        if dtype == np.float64 or x_length + y_length > LONGEST_FLOAT32_PATH:
-            cells.append(np.dtype(np.float64))
         radius = metric.radius_for(x_length, y_length)
         share = metric.radius if isinstance(metric.radius, Fraction) else None
         band = (radius, 0) if share is None else (share.numerator, share.denominator)
         series = [(b.values, self._lengths(b), b.size, b.values.shape[2]) for b in (x, y)]
         pairs = x.size * y.size
-        for cell in cells:
-            lanes, width = plan_wavefront(
-                self.gpu, pairs, y_length, radius, channels * cell.itemsize
-            )
+        for cell, cell_bytes, above, up_to in dtw_cells(dtype, channels):
+            if min(up_to, x_length + y_length) < max(above + 1, shortest):
+                continue
+            lanes, width = plan_wavefront(self.gpu, pairs, y_length, radius, channels * cell_bytes)
             kernel = self.gpu.kernel(
                 "dtw.cu",
                 "dtw",
                 REAL=c_type(dtype),
-                CELL=c_type(cell),
-                CHANNELS=channels if channels * cell.itemsize <= 128 else 0,
+                CELL=cell,
+                CHANNELS=channels if channels * cell_bytes <= 128 else 0,
                 BANDED=metric.radius is not None,
                 LANES=lanes,
                 WIDTH=width,
@@ -192,10 +187,10 @@ class CudaBackend:
             blocks = min(ceil_div(pairs * lanes, threads), 64 * self.gpu.multiprocessors)
             edges = None
             if lanes * width < y_length:
-                edge_bytes = threads // lanes * x_length * cell.itemsize
+                edge_bytes = threads // lanes * x_length * cell_bytes
                 blocks = max(1, min(blocks, SCRATCH_BYTES // edge_bytes))
                 edges = self.stream.empty((blocks * edge_bytes,), np.uint8)
-            arguments = (*series[0], *series[1], channels, *band, LONGEST_FLOAT32_PATH, edges)
+            arguments = (*series[0], *series[1], channels, *band, above, up_to, edges)
             kernel(self.stream, (blocks,), threads, *arguments, *_targets(out, mirror))
 
     def _lengths(self, batch: Batch) -> DeviceArray | None:

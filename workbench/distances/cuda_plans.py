@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from workbench.distances.metrics import LONGEST_FLOAT32_PATH
 from workbench.runtime import Gpu
 from workbench.runtime.gpu import Launcher
 from workbench.runtime.streams import c_type, ceil_div
@@ -121,6 +122,18 @@ def _search_walk(down: int, across: int, slots: int, start_cost: float) -> tuple
     groups = min(range(1, min(across, 2 * slots) + 1), key=duration)
     hops = range(int(0.618 * across), 2 * across + 1)
     return ceil_div(across, groups), next(hop for hop in hops if math.gcd(hop, across) == 1)
+
+
+def dtw_cells(dtype: np.dtype, channels: int) -> list[tuple[str, int, int, int]]:
+    """Each type of cell and its bytes, for pairs whose lengths add up to above a and at most b."""
+    floating = LONGEST_FLOAT32_PATH - channels if dtype == np.float32 else 0
+    # Fixed-point costs are float32 sums over the channels, and each step needs 2^15 of 2^30 units.
+    fixed = 2**14 if dtype == np.float32 and channels <= 64 else floating
+    return [
+        ("float", 4, 0, floating),
+        ("unsigned", 4, floating, fixed),
+        ("double", 8, fixed, 2**30),
+    ]
 
 
 @lru_cache(maxsize=256)

@@ -10,8 +10,9 @@ import numpy as np
 
 Rescale = Literal["z", "unit", "centered"]
 
-# Past this many steps in a warping path, a float32 running sum loses too many digits.
-LONGEST_FLOAT32_PATH = 1024
+# A float32 DTW sum rounds once for each step of its path and each channel. While a pair's two
+# lengths and its channels add up to no more than this, the distance is within 1e-5.
+LONGEST_FLOAT32_PATH = 330
 
 
 class Batch(NamedTuple):
