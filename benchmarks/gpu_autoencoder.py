@@ -13,7 +13,7 @@ from scipy.sparse import csr_array
 
 import workbench as wb
 from benchmarks import timing
-from benchmarks.timing import Row, check, gpu_time, wall_time
+from benchmarks.timing import Row, check, gpu_time, graphed, wall_time
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "mixed": {},
@@ -78,12 +78,7 @@ def peer_step(settings: dict[str, Any], batch: csr_array) -> Callable[[], Any]:
         return loss
 
     torch.compiler.reset()
-    compiled, graph = torch.compile(step, dynamic=False), torch.cuda.CUDAGraph()
-    for _ in range(3):
-        compiled()
-    with torch.cuda.graph(graph):
-        compiled()
-    return lambda: (graph.replay(), step)  # holding `step` keeps its tensors alive
+    return graphed(torch.compile(step, dynamic=False))
 
 
 def step_row(name: str, data: wb.Interactions) -> Row:

@@ -48,6 +48,18 @@ def gpu_time(call: Callable[[], Any], seconds: float = 0.02, repeats: int = 5) -
     return wall_time(lambda: burst(calls), repeats, warm_ups=0) / calls
 
 
+def graphed(call: Callable[[], Any]) -> Callable[[], Any]:
+    """The call, warmed up and then recorded as a CUDA graph."""
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    for _ in range(3):
+        call()
+    with torch.cuda.graph(graph):
+        call()
+    return lambda: (graph.replay(), call)  # holding `call` keeps its tensors alive
+
+
 def check(actual: Any, expected: Any, rtol: float = 1e-5, atol: float = 0) -> None:
     """A fast wrong answer is not timed. NaN fails."""
     np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol, equal_nan=False)

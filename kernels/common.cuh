@@ -47,6 +47,13 @@ __device__ inline uint64 bits_of(double value) { return __double_as_longlong(val
 __device__ inline float from_bits(unsigned bits) { return __uint_as_float(bits); }
 __device__ inline double from_bits(uint64 bits) { return __longlong_as_double(bits); }
 
+// MurmurHash3's finaliser. The CPU draws its noise with the same one.
+__device__ inline unsigned mix(unsigned h) {
+  h = (h ^ h >> 16) * 0x85ebca6b;
+  h = (h ^ h >> 13) * 0xc2b2ae35;
+  return h ^ h >> 16;
+}
+
 struct Add {
   template <typename T>
   __device__ T operator()(T a, T b) const {

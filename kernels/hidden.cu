@@ -107,13 +107,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   for (int slot = taken + threadIdx.x; slot < slots; slot += THREADS) tasks[slot].row = -1;
 }
 
-// MurmurHash3's finaliser. The CPU draws its noise with the same one.
-__device__ inline unsigned mix(unsigned h) {
-  h = (h ^ h >> 16) * 0x85ebca6b;
-  h = (h ^ h >> 13) * 0xc2b2ae35;
-  return h ^ h >> 16;
-}
-
 // H = activation(noisy X W1 + b1), as floats and as tiles. `encoder` is W1 followed by b1.
 // A block for each task; of a row's blocks, the last to finish adds their sums, in order.
 // It marks the entries in up to three masks: for passes that own rows, for those that own items,

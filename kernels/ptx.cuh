@@ -138,6 +138,32 @@ __device__ inline void warp_mma(float* d, const unsigned (&a)[4], unsigned b0, u
 #endif
 }
 
+#if __CUDA_ARCH__ >= 800
+#define HAS_TF32
+
+// Rounded to the 11 bits that tensor cores read; they would cut the rest off.
+__device__ inline float to_tf32(float value) {
+  unsigned bits;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#endif
+  return __uint_as_float(bits);
+}
+
+// d (16 x 8) += a (16 x 8) b (8 x 8), for one warp.
+__device__ inline void warp_mma_tf32(float* d, const float (&a)[4], const float (&b)[2]) {
+#define BITS(value) "r"(__float_as_uint(value))
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : FOUR_SUMS(d, 0)
+      : BITS(a[0]), BITS(a[1]), BITS(a[2]), BITS(a[3]), BITS(b[0]), BITS(b[1]));
+}
+#else
+__device__ inline float to_tf32(float value) { return value; }
+#endif
+
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define HAS_GROUP_MMA
 

@@ -8,6 +8,7 @@ import torch
 from workbench.networks import local
 from workbench.networks.geometry import ACTIVATIONS
 from workbench.runtime import DeviceArray
+from workbench.runtime.interop import IN_PYTORCH
 from workbench.training.checks import one_of
 
 _FUNCTIONS = {
@@ -17,8 +18,8 @@ _FUNCTIONS = {
 
 
 def _tensor(array: Any) -> torch.Tensor:
-    if type(array) is DeviceArray:
-        return torch.as_tensor(array, device=array.gpu.name)
+    if type(array) is DeviceArray:  # resizing makes no view, so in-place operations may follow
+        return array.owner.tensor.resize_(array.shape)
     return torch.from_numpy(array)
 
 
@@ -90,7 +91,7 @@ class _LocallyConnected(torch.nn.Module):
             raise ValueError(f"x is on {x.device}, but the layer is on {weight.device}")
         if weight.dtype == torch.float64:
             raise TypeError("a locally connected layer computes in float32, not float64")
-        settings = self.settings | {"device": x.device.type}
+        settings = self.settings | ({"stream": IN_PYTORCH} if x.is_cuda else {"device": "cpu"})
         if torch.is_autocast_enabled(x.device.type):
             settings["precision"] = "mixed"
         return _Local.apply(x.float(), weight.float(), bias, settings).to(weight.dtype)

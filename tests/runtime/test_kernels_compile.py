@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from workbench.distances import cuda_plans
+from workbench.networks.cuda_tilings import Forward, Input, Thin, Weights
 from workbench.resources import resource_dir
 from workbench.runtime import DeviceError, compiler
 
@@ -17,17 +18,27 @@ TARGETS = ["sm_75", "sm_80", "sm_90", "sm_90a", "sm_100"]
 
 def pairwise(tiling, **defines):
     usual = {"REAL": "float", "ALIGNED": 1, "LONG": 1, "OUTPUT": "DISTANCES"}
-    return usual | {name.upper(): value for name, value in tiling._asdict().items()} | defines
+    return usual | macros(tiling) | defines
 
 
 LAYOUT = {"CHUNKS": 1, "WIDTH": 64, "PARTS": 1, "RULE": "SGD"}
 PASS = LAYOUT | {"STAGES": 2, "KEEPS_OWN": 1, "RESIDENT": 2, "MULTINOMIAL": 0, "WEIGHTED": 0}
+WINDOWS = {"DOWN": "9,3,1,1,1,9", "ACROSS": "8,3,2,1,0,3", "CHANNELS": 3, "FILTERS": 5, "SHARED": 0}
+WINDOWS |= {"THREADS": 64}
+PRODUCT = WINDOWS | {"STAGES": 2, "RESIDENT": 1, "MIXED": 0, "BATCH_UNIT": 4, "WEIGHT_UNIT": 1}
+
+
+def macros(tiling):
+    return {name.upper(): value for name, value in tiling._asdict().items()}
+
+
 BUILDS = {
     "combine.cu": [{"REAL": "float", "METRIC": "MINKOWSKI"}],
     "condense.cu": [{"REAL": "double"}],
     "convert.cu": [{"SOURCE": "Half", "TARGET": "float"}],
     "dtw.cu": [
         {"REAL": "float", "CELL": "float", "CHANNELS": 1, "BANDED": 0, "LANES": 4, "WIDTH": 8},
+        {"REAL": "float", "CELL": "unsigned", "CHANNELS": 2, "BANDED": 1, "LANES": 2, "WIDTH": 4},
         {"REAL": "float", "CELL": "double", "CHANNELS": 0, "BANDED": 1, "LANES": 128, "WIDTH": 4},
     ],
     "hidden.cu": [LAYOUT | {"TANH": 1}],
@@ -35,12 +46,19 @@ BUILDS = {
         PASS,
         PASS | {"MULTINOMIAL": 1, "CHUNKS": 2, "KEEPS_OWN": 0, "STAGES": 1},
     ],
+    "local_forward.cu": [PRODUCT | macros(Forward(2, 1, 1, 1, 2, 16))],
+    "local_input.cu": [PRODUCT | macros(Input(2, 2, 2, 1, 1, 1, 1, 16)) | {"MIXED": 1}],
+    "local_layout.cu": [{"IMAGES": 8, "ACTIVATION": "selu", "MIXED": 1, "SPLITS": 2}],
+    "local_thin.cu": [WINDOWS | macros(Thin(64, 2, 1, 1, 1, 2, 2, 1)) | {"ACTIVATION": "stair"}],
+    "local_weights.cu": [PRODUCT | macros(Weights(1, 1, 1, 2, 2, 16)) | {"SHARED": 1}],
+    "network.cu": [{"RULE": "ADAM"}],
     "output.cu": [PASS],
     "pairwise.cu": [
         pairwise(cuda_plans.LARGE, METRIC="CITYBLOCK"),
         pairwise(cuda_plans.MEDIUM, METRIC="EUCLIDEAN", OUTPUT="NEIGHBOURS", ALIGNED=0),
         pairwise(cuda_plans.ROW, METRIC="CHEBYSHEV", OUTPUT="SUMS", REAL="double", LONG=0),
     ],
+    "pool.cu": [WINDOWS | {"MAXIMUM": 1}],
     "rescale.cu": [{"REAL": "float", "MODE": "Z"}],
     "topk.cu": [{"REAL": "float"}],
     "update_decoder.cu": [PASS | {"PARTS": 2, "WEIGHTED": 1, "RULE": "ADAM"}],

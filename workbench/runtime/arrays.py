@@ -24,7 +24,7 @@ class DeviceArray:
         pointer: int,
         shape: tuple[int, ...],
         dtype: np.dtype,
-        owner: object,
+        owner: Any,
         ready_on: int = 0,
         strides: tuple[int, ...] | None = None,
     ) -> None:

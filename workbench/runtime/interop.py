@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +11,14 @@ from workbench.runtime.arrays import DeviceArray
 from workbench.runtime.errors import checked
 from workbench.runtime.gpu import Gpu
 from workbench.runtime.selection import open_gpu
-from workbench.runtime.streams import Stream
+from workbench.runtime.streams import Stream, ceil_div
 
 # In place of a stream's handle: the array belongs to another context, such as pycuda.autoinit's.
 _OTHER_CONTEXT = -1
 # PyTorch never destroys a stream, so a result may name one. Others may die before the result does.
 _pytorch_streams: set[int] = set()
+# In place of a stream: work on PyTorch's current one, in memory from its allocator.
+IN_PYTORCH = object()
 
 
 def device_view(array: Any) -> DeviceArray | None:
@@ -90,6 +92,27 @@ def stream_handle(stream: Any) -> int:
     return 0 if stream == 1 else stream
 
 
+class PyTorchBlock(NamedTuple):
+    pointer: int
+    tensor: Any
+
+
+class _PyTorchPool:
+    """Holds its blocks until the call ends: PyTorch orders their reuse only on its own stream."""
+
+    def __init__(self, stream: Stream, handle: int) -> None:
+        self._stream, self._handle = stream, handle
+        self._held: list[Any] = []
+
+    def allocate(self, nbytes: int) -> PyTorchBlock:
+        torch, stream = sys.modules["torch"], self._stream
+        tensor = torch.empty(ceil_div(nbytes, 4), dtype=torch.float32, device=stream.gpu.index)
+        if self._handle != stream.handle:
+            self._held.append(tensor)
+            stream.link(earlier=self._handle, later=stream.handle)
+        return PyTorchBlock(tensor.data_ptr(), tensor)
+
+
 class CallerOrder:
     """`with CallerOrder(...) as stream:` puts a call's work in line with the caller's.
 
@@ -102,7 +125,8 @@ class CallerOrder:
         self.gpu = gpu
         self.handle = 0
         self.others = {array.ready_on for array in arrays}
-        if stream is not None:
+        self.in_pytorch = stream is IN_PYTORCH
+        if stream is not None and not self.in_pytorch:
             self.handle = stream_handle(stream)
             self.others.add(self.handle)
         elif arrays and arrays[0].ready_on > 0:
@@ -114,6 +138,8 @@ class CallerOrder:
         self.others.discard(stream.handle)
         self.gpu.__enter__()
         try:
+            if self.in_pytorch or (self.handle != stream.handle and self._is_recording()):
+                self.stream = stream = stream.drawing_on(_PyTorchPool(stream, self.handle))
             for other in self.others:
                 if other != _OTHER_CONTEXT:
                     stream.link(earlier=other, later=stream.handle)
@@ -121,6 +147,13 @@ class CallerOrder:
             self.gpu.__exit__(*sys.exc_info())
             raise
         return stream
+
+    def _is_recording(self) -> bool:
+        """A graph needs memory that lives as long as it does, which PyTorch's allocator gives."""
+        recording = int(checked(self.gpu.bindings.cuStreamIsCapturing(self.handle))) != 0
+        if recording and self.handle not in _pytorch_streams:
+            raise ValueError("this stream is recording a graph; only torch.cuda.graph can do that")
+        return recording
 
     def __exit__(self, *error: Any) -> None:
         try:

@@ -21,6 +21,9 @@ class Block:
         self._allocation, self._shelf = allocation, shelf
         self.pointer = int(allocation)
 
+    def __int__(self) -> int:
+        return self.pointer
+
     def __del__(self) -> None:
         self._shelf.append(self._allocation)
 
@@ -62,3 +65,14 @@ class Pool:
             for stream in list(gpu.streams.values()):
                 stream.pool.release()
             return gpu.driver.mem_alloc(size)
+
+
+class Arena(Pool):
+    """Keeps all that it has ever handed out, as a graph goes on using its blocks once recorded."""
+
+    def __init__(self, source: Pool) -> None:
+        super().__init__(source._gpu)
+        self._source = source
+
+    def _from_driver(self, size: int) -> Block:
+        return self._source.allocate(size)

@@ -5,6 +5,7 @@ Everything here needs the GPU's context to be current (`with gpu:`).
 
 import math
 import threading
+from copy import copy
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,12 @@ class Stream:
         no_timing = gpu.bindings.CUevent_flags.CU_EVENT_DISABLE_TIMING
         self._event = checked(gpu.bindings.cuEventCreate(no_timing))
         self._lock = threading.Lock()
+
+    def drawing_on(self, pool: Any) -> "Stream":
+        """The same stream, with its new arrays from another pool."""
+        other = copy(self)
+        other.pool = pool
+        return other
 
     def synchronize(self) -> None:
         checked(self.gpu.bindings.cuStreamSynchronize(self.handle))
@@ -87,8 +94,9 @@ class Stream:
         if not source.size:
             return into
         if source.strides is into.strides is None and source.dtype == into.dtype:
-            copy = self.gpu.driver.memcpy_dtod_async
-            copy(into.pointer, source.pointer, into.nbytes, self.native)
+            self.gpu.driver.memcpy_dtod_async(
+                into.pointer, source.pointer, into.nbytes, self.native
+            )
             return into
         convert = self.gpu.kernel(
             "convert.cu", "convert", SOURCE=c_type(source.dtype), TARGET=c_type(into.dtype)

@@ -1,0 +1,104 @@
+"""Locally connected layers on the GPU, forward plus backward, beside PyTorch's unfold + bmm.
+
+The peer is the faster of its eager and compiled forms, with TF32 against mixed precision. Both
+sides are replayed as CUDA graphs; the note gives the time of ours when called from Python.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+import workbench as wb
+from benchmarks import timing
+from benchmarks.local_shapes import (
+    SHAPES,
+    Shape,
+    check_step,
+    our_step,
+    peer_step,
+    tensors,
+    unfold_bmm,
+)
+from benchmarks.timing import Row, gpu_time, graphed, wall_time
+from workbench.networks.geometry import fit_window
+from workbench.torch import LocallyConnected2d
+
+OTHER_SHAPES = [
+    Shape("RGB, 64 x 64", 50, fit_window((3, 64, 64), 24, 5, 2, 2), "relu"),
+    Shape("40 channels, 30 x 22", 100, fit_window((40, 30, 22), 56, 3, padding=1), "leaky"),
+    Shape("1-D, 20,000 long", 256, fit_window((4, 1, 20000), 8, (1, 12), (1, 4)), "relu"),
+]
+FLOPS = {"float32": 67e12, "mixed": 400e12}
+
+
+def floor(shape: Shape, precision: str) -> float:
+    """The larger of the least memory traffic at 3 TB/s and the arithmetic at the card's rate."""
+    x, weight, _, y = map(math.prod, shape.array_shapes)
+    return max(12 * (x + weight + y) / 3e12, 6 * shape.batch * weight / FLOPS[precision])
+
+
+def peer_forms(shape: Shape, precision: str, arrays: list[Any]) -> Iterator[Callable[[], Any]]:
+    torch.backends.cuda.matmul.allow_tf32 = precision == "mixed"
+    torch.compiler.reset()
+    try:
+        for form in (unfold_bmm, torch.compile(unfold_bmm, dynamic=False)):
+            yield graphed(partial(peer_step, shape, *arrays, form))
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def layer_row(shape: Shape, precision: str) -> Row:
+    arrays = tensors(shape, "cuda")
+    check_step(shape, arrays, 2e-3 if precision == "mixed" else 1e-5, precision=precision)
+    step = partial(our_step, shape, *arrays, precision=precision)
+    note = f"floor {floor(shape, precision) * 1e6:.0f} us; called, {gpu_time(step) * 1e6:.0f} us"
+    ours = gpu_time(graphed(step))
+    forms = peer_forms(shape, precision, arrays) if timing.run_gpu_peers else ()
+    theirs = min(map(gpu_time, forms), default=None)
+    return Row(f"{shape}, {precision}", ours, "PyTorch", theirs, note)
+
+
+def module_row(shape: Shape) -> Row:
+    """Through autograd, and with no graph on either side."""
+    layer, (x, weight, bias, dy) = shape.layer, tensors(shape, "cuda")
+    sizes = (layer.channels, layer.filters, layer.input_shape[1:], layer.window, layer.stride)
+    module = LocallyConnected2d(*sizes, layer.padding, activation=shape.activation, device="cuda")
+    leaves = [x.requires_grad_(), *module.parameters()]
+    ours = gpu_time(lambda: torch.autograd.grad(module(x), leaves, dy))
+    theirs = gpu_time(partial(peer_step, shape, x, weight, bias, dy))
+    return Row(f"{shape}, as a PyTorch module", ours, "eager PyTorch", theirs)
+
+
+def epoch_row() -> Row:
+    """The tutorial's network on the bundled digits. The peer's data is already on the device."""
+    X, labels = wb.datasets.mnist()
+    layers = [wb.Local(8, 5, stride=2, activation="leaky"), wb.Dense(10)]
+    network = wb.Network((1, 28, 28), layers, device="cuda")
+    ours = wall_time(lambda: network.fit(X, labels, epochs=1))
+
+    shape = Shape("", 32, fit_window((1, 28, 28), 8, 5, 2), "leaky")
+    weight, bias = (each.requires_grad_() for each in tensors(shape, "cuda")[1:3])
+    dense = torch.nn.Linear(bias.numel(), 10, device="cuda")
+    optimizer = torch.optim.Adam([weight, bias, *dense.parameters()], fused=True)
+    images = torch.as_tensor(X, device="cuda").view(-1, 1, 28, 28)
+    classes = torch.as_tensor(labels, device="cuda").long()
+
+    def epoch() -> None:
+        for rows in torch.randperm(len(images), device="cuda").split(shape.batch):
+            optimizer.zero_grad()
+            logits = dense(unfold_bmm(shape, images[rows], weight, bias).flatten(1))
+            torch.nn.functional.cross_entropy(logits, classes[rows]).backward()
+            optimizer.step()
+        torch.cuda.synchronize()
+
+    return Row("an epoch of the tutorial's network", ours, "eager PyTorch", wall_time(epoch, 3))
+
+
+def run() -> Iterator[Row]:
+    for shape in SHAPES + OTHER_SHAPES:
+        yield from (layer_row(shape, precision) for precision in FLOPS)
+    yield from map(module_row, (SHAPES[2], SHAPES[6], SHAPES[8]))
+    yield epoch_row()
