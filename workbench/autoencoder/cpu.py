@@ -1,6 +1,6 @@
 """The autoencoder's engine on the CPU. Each thread owns a range of items."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -14,81 +14,37 @@ from workbench.autoencoder.settings import Settings
 from workbench.io.interactions import with_ones
 from workbench.runtime.cpu import run_parallel, thread_count, timed
 from workbench.training import Optimizer
-from workbench.training.cpu import ONE, Update, plan_update, update
+from workbench.training.cpu import ONE, Update, update
+from workbench.training.cpu_engine import CpuTrainer
 
 # The softmax needs the output twice. Up to this many cells it is kept; beyond, it is made again.
 KEPT_CELLS = 2**24
 RANKED_ROWS = 256  # by one thread at a time
 
 
-class CpuEngine:
+class CpuEngine(CpuTrainer):
     """See `AutoencoderEngine`."""
 
     def __init__(self, settings: Settings, optimizer: Optimizer) -> None:
         self._settings = settings
-        self._layers = ["", *optimizer.slots]
         items, hidden = settings.items, settings.hidden
-        self._shapes = {
-            "W1": (items, hidden),
-            "b1": (hidden,),
-            "W2": (items, hidden),
-            "b2": (items,),
-        }
-        self._state = {
-            name: np.zeros((len(self._layers), np.prod(shape)), float32)
-            for name, shape in self._shapes.items()
-        }
+        shapes = {"W1": (items, hidden), "b1": (hidden,), "W2": (items, hidden), "b2": (items,)}
+        super().__init__(shapes, optimizer, settings.batch_size)
         margins = settings.one_target, settings.zero_target, settings.one_scale, settings.zero_scale
         self._margins = tuple(map(float32, margins))
         cells = items * settings.batch_size
         kept = settings.loss == "multinomial" and cells <= KEPT_CELLS
         self._products = np.empty(cells if kept else 0, float32)
-        self._snapshots: dict[str, dict[str, np.ndarray]] = {}
-        self._loss = self._regularization = 0.0
         threads = min(thread_count(), -(-items // kernels.CHUNK))
         self._ranges = list(pairwise(items * part // threads for part in range(threads + 1)))
 
     def _view(self, name: str) -> np.ndarray:
-        parameter, _, slot = name.partition(".")
-        array = self._state[parameter][self._layers.index(slot)].reshape(self._shapes[parameter])
-        return array.T if parameter == "W2" else array
-
-    def write(self, arrays: Mapping[str, np.ndarray]) -> None:
-        for name, array in arrays.items():
-            self._view(name)[...] = array
-
-    def read(self, names: Iterable[str]) -> dict[str, np.ndarray]:
-        return {name: self._view(name).copy() for name in names}
-
-    @timed("snapshot")
-    def snapshot(self, slot: str) -> None:
-        if slot not in self._snapshots:
-            self._snapshots[slot] = {name: np.empty_like(a) for name, a in self._state.items()}
-        run_parallel(lambda n: np.copyto(self._snapshots[slot][n], self._state[n]), self._state)
-
-    def restore(self, slot: str) -> None:
-        for name, array in self._state.items():
-            array[...] = self._snapshots[slot][name]
+        array = super()._view(name)
+        return array.T if name.startswith("W2") else array
 
     def bind(self, matrix: csr_array, keep: np.ndarray | None = None) -> None:
         self._matrix = matrix
         self._keep = np.empty(0, bool) if keep is None else keep
-
-    def begin_epoch(self, order: np.ndarray, noise_key: int) -> None:
-        self._order, self._noise_key = order, int(noise_key)
-
-    def run(self, first_batch: int, count: int, step: int, optimizer: Optimizer) -> None:
-        size = self._settings.batch_size
-        # Divergence is for the loop to report, from the loss.
-        with np.errstate(all="ignore"):
-            for done, batch in enumerate(range(first_batch, first_batch + count)):
-                rows = self._order[batch * size : (batch + 1) * size]
-                self._step(rows, plan_update(optimizer, step + done, len(rows)))
-
-    def collect(self) -> tuple[float, float]:
-        totals = self._loss, self._regularization
-        self._loss = self._regularization = 0.0
-        return totals
 
     def _over_items(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         return run_parallel(lambda items: function(*items, *arguments), self._ranges)

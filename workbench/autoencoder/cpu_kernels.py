@@ -5,26 +5,28 @@ items, a chunk at a time so that it stays in cache, and threads run it on differ
 """
 
 import numpy as np
-from numpy import float32, uint32
+from numpy import float32
 
 from workbench.runtime import topk_cpu
 from workbench.runtime.cpu_vectors import transpose
 from workbench.training import cpu
-from workbench.training.cpu import ONE, ZERO, Update, exp_negative, helper, kernel, multiply, update
+from workbench.training.cpu import (
+    ONE,
+    ZERO,
+    Update,
+    exp_negative,
+    helper,
+    kernel,
+    mix,
+    multiply,
+    update,
+)
 
 CHUNK = 192  # items; fills a product's tiles either way round
 LARGEST_CELL_LOSS = float32(-np.log(1e-12))
 
 # A batch by item: where each item's entries start, their rows, and their inputs after the noise.
 Batch = tuple[np.ndarray, np.ndarray, np.ndarray]
-
-
-@helper
-def _mix(value: int) -> int:
-    h = uint32(value)
-    h = uint32((h ^ (h >> 16)) * 0x85EBCA6B)
-    h = uint32((h ^ (h >> 13)) * 0xC2B2AE35)
-    return int(h ^ (h >> 16))
 
 
 @kernel
@@ -47,10 +49,10 @@ def load_batch(
         starts[item + 2] += starts[item + 1]
     places, values = np.empty(starts[-1], np.int32), np.empty(starts[-1], float32)
     for place, row in enumerate(rows):
-        row_key = _mix(noise_key + row)
+        row_key = mix(noise_key + row)
         for entry in range(indptr[row], indptr[row + 1]):
             item = indices[entry]
-            stays = keep[entry] if len(keep) else _mix(row_key + item * 0x9E3779B9) >= threshold
+            stays = keep[entry] if len(keep) else mix(row_key + item * 0x9E3779B9) >= threshold
             to = starts[item + 1]
             places[to], values[to] = place, inputs[place] if stays else ZERO
             starts[item + 1] += 1
