@@ -16,11 +16,8 @@ _PLACES = {"gpu": ("device", "stream"), "cpu": ("thread",), "api": ("thread",)}
 def lanes(prof: Profile, details: bool = True) -> dict[str, pd.DataFrame]:
     """The events of each stream, then of each thread, by the lane's label."""
     events = prof.events
-    if events is None or events.empty or "start_ns" not in events:
-        raise ValueError(
-            "This profile has no timestamps. They come from a finished wb.profile() in which "
-            "something ran, or from a trace such as nvprof --print-gpu-trace prints."
-        )
+    if events is None or events.empty:
+        raise ValueError("This profile has no timestamps: only a capture in which work ran does.")
     found = {}
     shown = events if details else events[["section", "name", "start_ns", "end_ns"]]
     for section, places in _PLACES.items():

@@ -44,7 +44,8 @@ class Parameter(NamedTuple):
             if not isinstance(value, np.ndarray | np.generic) or value.nbytes != size:
                 raise TypeError(f"{self.name} is a struct: pass a NumPy value of {size} bytes")
             return np.array(value, order="C")
-        if not isinstance(value, (Real if kind == "f" else Integral) | np.bool_):
+        accepted: Any = Real if kind == "f" else Integral
+        if not isinstance(value, accepted | np.bool_):
             raise TypeError(f"{self.name} must be one {self.dtype}, not {type(value).__name__}")
         try:
             with np.errstate(over="raise"):
