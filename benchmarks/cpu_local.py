@@ -18,8 +18,8 @@ def run() -> Iterator[Row]:
         check_step(shape, arrays, device="cpu")
         ours = partial(our_step, shape, *arrays, device="cpu")
         peer = partial(peer_step, shape, *arrays, partial(unfold_bmm, packed=True))
-        repeats = 3 if arrays[1].numel() > 5e6 else 25
-        times = [wall_time(call, repeats) for call in (ours, peer)]
+        repeats = 1 if arrays[1].numel() > 5e6 else 15  # the peer takes seconds on large layers
+        times = [wall_time(call, repeats, warm_ups=0) for call in (ours, peer)]
 
         tracemalloc.start()
         results = ours()
