@@ -13,7 +13,7 @@ from workbench.runtime.cpu import run_parallel, thread_count, timed
 from workbench.runtime.cpu_vectors import transposer
 from workbench.runtime.streams import ceil_div
 
-_SLICE = 1 << 18  # values that stay in cache between the steps of an activation
+_SLICE = 1 << 15  # values that stay in cache between the steps of an activation
 _TASK = 1 << 23  # multiplications that repay the waking of a thread
 _NO_DWEIGHT = np.empty((0, 0, 0), float32)
 _L, _LA = float32(1.0507), float32(1.0507 * 1.6732)
@@ -106,12 +106,14 @@ def backward(
 
 
 def _in_slices(function: Callable[[slice], None], count: int, batch: int) -> None:
-    def run(start: int) -> None:
+    def run(task: int) -> None:
         with np.errstate(all="ignore"):  # an overflow gives the limit, and NaN speaks for itself
-            function(slice(start, start + step))
+            for start in starts[len(starts) * task // tasks : len(starts) * (task + 1) // tasks]:
+                function(slice(start, start + starts.step))
 
-    step = 16 * ceil_div(count, 16 * ceil_div(count * batch, _SLICE))
-    run_parallel(run, range(0, count, step))
+    starts = range(0, count, 16 * ceil_div(_SLICE, 16 * batch))
+    tasks = min(thread_count(), ceil_div(len(starts), 8))
+    run_parallel(run, range(tasks))
 
 
 def _transposed(matrix: np.ndarray) -> np.ndarray:
