@@ -135,6 +135,11 @@ FORMS = {
         "Time (%),Total Time (ms),Num Calls,Avg (ms),Name\n100.0,2,1,2,cudaFree",
         [CALL_ROW],
     ),
+    "nsys, a table of the OS and then one with no title": (
+        "** OS Runtime Summary (osrt_sum):\nTime (%) Total Time (ms) Num Calls Avg (ms) Name\n"
+        f"100.0 5 1 5 poll\n{HEADER}100.00% 2ms 1 2ms 2ms 2ms cudaFree",
+        [CALL_ROW],
+    ),
     "nsys, a trace": (
         "Start (ns)  Duration (ns)  CorrId  GrdX  Bytes (MB)  Device  Ctx  GreenCtx  Strm  Name\n"
         "1,000,000  2,000,000  118  64     NVIDIA H100 80GB HBM3 (0)  1      7  step(int, float*)",

@@ -14,17 +14,17 @@ from workbench.profiling.table import SECTIONS, Profile
 
 _NVPROF = Columns("Time(%) Time Calls Avg Min Max Name")
 _HEADER = re.compile(r"\b(?:name?|operation|max|maximum)\b", re.I)
-_TITLES = {"profiling result": "gpu", "api calls": "api", "cuda api": "api"}
+_SECTION = re.compile(r"(?P<gpu>Profiling result)|(?P<api>API calls|CUDA.API.S)", re.I)
 _LABELS = {label.lower(): key for key, title in SECTIONS.items() for label in (key, title)}
 _LABELS |= {"cuda_api": "api", "cuda_kernel": "gpu", "memory_oper": "gpu", "operator": "operator"}
-_LABEL = re.compile(r"(GPU activities|API calls|CPU kernels|Range|Open\w++(?: \(\w++\))?):", re.I)
-_TITLE = re.compile(
+_LABEL = re.compile(r"(GPU activities|API calls|CPU kernels|Range|Open\w++ \(\w++\)):", re.I)
+_TITLE = re.compile(  # nvprof's status line; the name of Nsight's report; its heading
     r"==\d*+=++ (?!Warning|Error)([\w ()]{1,40}):\W*+$|.*(?:reports/|Executing ')(\w++)(?:\.py|')"
     r"|\W*+((?=CUDA|NVTX|OS |Op|MPI|Vulkan|Unified)[\w /()-]{1,60} (?:Statistics|Summary).*)"
 )
 _NOT_CUDA = re.compile(r"nvtx|osrt|os runtime|operating sys|open[a-z]|mpi|vulkan|unified|^um", re.I)
 _NOT_TIMES = re.compile(r"\b([kmg]?i?b|size|metric|event|range)\b", re.I)
-_REMARK = re.compile(
+_REMARK = re.compile(  # our own lines above a table, and nvprof's complaints
     r"(?:={8} (?!NVPROF|Profiling |Device |.*(?:result|calls):$)|==\d++== (?=Warning|Error)"
     r"|(?=No kernels were profiled\.$))(.++)"
 )
@@ -116,18 +116,14 @@ class _Log:
         self._header, self._table = header, self.number
         self._columns = header or _NVPROF
         self._width = self._widest = 0
-        self._section = "other" if _NOT_CUDA.search(self._title) else ""
-        if header and not self._section:
-            if not header.is_timed:
-                self._section = "other"
-            elif {"instances", "operations", "count"} & set(header.titles):
-                self._section = "gpu"
-            elif not header.is_trace:
-                self._section = _TITLES.get(
-                    self._title.lower().replace("_", " ").split(" s")[0], ""
-                )
-            self._title = ""  # the next table's may have been lost
-        self._is_skipped = self._section == "other"
+        self._is_skipped = bool(_NOT_CUDA.search(self._title) or (header and not header.is_timed))
+        self._section = ""
+        if header and {"instances", "operations", "count"} & set(header.titles):
+            self._section = "gpu"
+        elif header and not header.is_trace and (title := _SECTION.match(self._title)):
+            self._section = title.lastgroup or ""
+        if header and self._title != "NVTX result":  # the only title with several tables
+            self._title = ""
 
     def _take_row(self, line: str) -> bool:
         columns = self._columns
@@ -149,7 +145,7 @@ class _Log:
             rest = "other" if "total time" in columns.titles else "gpu"
             section = "api" if API_NAME.fullmatch(name) else rest
         self.end_name()
-        rank = 2 if columns.is_trace else int("category" in columns.titles)
+        rank = 2 if columns.is_trace else int("category" in columns.titles)  # for _counted_once
         self.rows.append([section, name, *figures, self._table, rank])
         self._pieces = [name]
         return True
@@ -217,9 +213,8 @@ def _counted_once(rows: pd.DataFrame) -> pd.DataFrame:
     """Without annotations, and without traces or combined reports that repeat a summary."""
     operators = rows["name"][rows.section == "operator"]
     repeats = rows["name"].isin(operators) | rows["name"].str.match(r"ProfilerStep|Optimizer\.")
+    rows = rows.assign(name=rows["name"].str.replace(r" \[\d+\]$", "", regex=True))  # a trace's id
     rows = rows[rows.section.isin(SECTIONS) & ~repeats]
-    traced = rows["name"][rows["rank"] == 2]
-    rows.loc[traced.index, "name"] = traced.str.replace(r" ?\[\d+\]$", "", regex=True)
     return rows[rows["rank"] == rows.groupby(["section", "name"])["rank"].transform("min")]
 
 

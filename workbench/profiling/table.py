@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from workbench.files import write_atomically
 from workbench.profiling.names import short_name
 
 SECTIONS = {"gpu": "GPU activities", "cpu": "CPU kernels", "api": "API calls"}
@@ -177,7 +178,7 @@ class Profile:
         """Writes `to_frame()` for a spreadsheet, or for `read_profile`."""
         rows = self.to_frame()
         rows["name"] = [f"'{name}" if name[:1] in FORMULA_STARTS else name for name in rows["name"]]
-        rows.to_csv(path, index=False, encoding="utf-8-sig")
+        write_atomically(path, [rows.to_csv(index=False).encode("utf-8-sig")])
 
     def table(self) -> pd.DataFrame:
         """nvprof's columns, as text."""

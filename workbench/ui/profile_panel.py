@@ -9,6 +9,7 @@ from workbench.ui.profile_plots import bars
 
 ORDERS = {"Time": "total_s", "Calls": "calls", "Avg": "avg_s", "Max": "max_s", "Name": "name"}
 MOST_ROWS = 200  # of each section
+_REPORT = '<div style="line-height:1.5"><div style="max-height:25em;overflow:auto">{}</div>{}</div>'
 
 
 class ProfilePanel(Panel):
@@ -26,11 +27,8 @@ class ProfilePanel(Panel):
             ),
         }
         # JupyterLab styles tables, in either theme, only inside this class.
-        self._findings, self._table = (
-            widgets.HTML().add_class("jp-RenderedHTMLCommon") for _ in "ab"
-        )
-        self._table.layout = {"max_height": "380px", "overflow": "auto"}
-        super().__init__(rows_of(*self.controls.values()), self._findings, self._table)
+        self._report = widgets.HTML().add_class("jp-RenderedHTMLCommon")
+        super().__init__(rows_of(*self.controls.values()), self._report)
         self._run()
         for widget in self.controls.values():
             widget.observe(weakly(self._request_run), "value")
@@ -40,12 +38,12 @@ class ProfilePanel(Panel):
         if log != self._log:
             self.profile, self._log = parse_profile(log) if log.strip() else self._given, log
             self._headlines = self.profile.headlines()
-            self._findings.value = self.profile.findings()._repr_html_()
+            self._findings = self.profile.findings()._repr_html_()
         every = self.profile.to_frame()
         found = every[every["name"].str.contains(text.strip(), case=False, regex=False)]
         ordered = found.sort_values(["section", ORDERS[order]], ascending=[False, order == "Name"])
         self.rows = ordered.groupby("section").head(MOST_ROWS)
-        self._table.value = as_html(self.rows, self._headlines)
+        self._report.value = _REPORT.format(as_html(self.rows, self._headlines), self._findings)
         self.picture.layout.display = "" if len(found) else "none"
         if len(found):
             self.picture.value = bars(found, top=6).png()
