@@ -54,7 +54,7 @@ def warm_up() -> None:
 
 def scaling_rows() -> Iterator[Row]:
     random = np.random.default_rng(0)
-    x, y = (random.standard_normal((n, 128), np.float32) for n in (30_000, 50_000))
+    x, y = (random.standard_normal((n, 128), np.float32) for n in (32_000, 50_000))
     grid, inputs = {"k": range(1, 33)}, {"x": x[:2000], "y": y[:16_000]}
     jobs = {
         f"10-NN L1 {len(x)} x {len(y)} x 128": partial(wb.knn, x, y, 10, **OPTIONS),
@@ -73,11 +73,10 @@ def scaling_rows() -> Iterator[Row]:
             for work, job in jobs.items():
                 result, seconds[work, count] = timed(partial(job, client=client))
                 check(result, expected[work], rtol=0)
-    for work in jobs:
-        for count in reversed(counts[:-1]):
-            yield Row(
-                f"{work}, {count} workers", seconds[work, count], "1 worker", seconds[work, 1]
-            )
+                for many in counts[:-1] if count == 1 else ():
+                    yield Row(
+                        f"{work}, {many} workers", seconds[work, many], "one", seconds[work, 1]
+                    )
 
 
 def zarr_row() -> Row:

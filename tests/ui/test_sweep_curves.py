@@ -13,6 +13,6 @@ def test_curves_average_other_settings_and_leave_a_gap_for_failures():
     assert len(plot.legends[0].texts) == 2
     assert plot.png()
     (line,) = wb.ui.sweep_curves(results, "kind", "score").axes[0].lines
-    assert line.get_ydata().tolist() == [11.5, 4]
+    assert line.get_ydata().tolist() == [4, 11.5]
     with pytest.raises(ValueError, match="no column 'loss'"):
         wb.ui.sweep_curves(results, "lr", "loss")

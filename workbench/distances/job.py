@@ -163,7 +163,9 @@ class Job:
 
     def _prepare(self, batch: Batch, first: int, name: str) -> Batch:
         """Converts and rescales the series of one block, which start at row `first` of `name`."""
-        batch = Batch(bring(self.stream, batch.values, self.dtype), batch.lengths)
+        values = bring(self.stream, batch.values, self.dtype)
+        if values is not batch.values:
+            batch = Batch(values, batch.lengths)
         if self.normalize:
             batch = self.backend.rescale(batch, "z")
         if self.metric.rescale:
@@ -203,9 +205,10 @@ def matrix_at_once(X: Any, Y: Any, metric: Metric, stream: object) -> DeviceArra
 
     Setting up a job takes longer than a small one runs, so each layout is checked only once.
     """
-    x = device_view(X)
+    if (x := device_view(X)) is None:
+        return None
     y = x if Y is None or Y is X else device_view(Y)
-    if x is None or y is None or x.strides or y.strides or x.gpu is not y.gpu:
+    if y is None or x.strides or y.strides or x.gpu is not y.gpu:
         return None
     if not _is_ready_block(x.gpu, metric, (x.shape, x.dtype), (y.shape, y.dtype)):
         return None

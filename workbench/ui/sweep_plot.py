@@ -16,6 +16,8 @@ def sweep_curves(results: pd.DataFrame, x: str, value: str, by: str | None = Non
         raise ValueError(f"the results have no column {missing[0]!r}, only {list(results)}")
     means = results.groupby([x, by] if by else x, dropna=False)[value].mean()
     curves = means.unstack() if by else means.to_frame()
+    if not pd.api.types.is_numeric_dtype(results[x]):  # keep the grid's order: "2%" before "10%"
+        curves = curves.reindex(pd.Index(results[x].unique()))
     plot = Plot((6.0 if by else 5.0, 3.0), layout="constrained")
     axes = plot.subplots()
     styles = zip(curves, cycle(COLORS), cycle("osD^v"))
