@@ -41,32 +41,58 @@ extern "C" __global__ void dropout(const State* state, int number, unsigned coun
   y[i] = mix(row_key + (i % size + (stage << 24)) * 0x9e3779b9) >= threshold ? x[i] * scale : 0;
 }
 
+// Combines term(i) over a row, which the warp shares.
+template <typename Combine, typename Term>
+__device__ inline float over_row(int size, float start, Combine combine, Term term) {
+  for (int i = lane_id(); i < size; i += 32) start = combine(start, term(i));
+  return warp_reduce(start, combine);
+}
+
+struct LogSoftmax {
+  float top, total;
+
+  __device__ LogSoftmax(const float* y, int size) {
+    top = over_row(size, -infinity(), Larger(), [&](int i) { return y[i]; });
+    total = logf(over_row(size, 0, Add(), [&](int i) { return expf(y[i] - top); }));
+  }
+  __device__ float of(float logit) const { return logit - top - total; }
+};
+
+__device__ inline int warp_index() { return blockIdx.x * (THREADS / 32) + threadIdx.x / 32; }
+
 // Writes the gradient, and adds each row's loss to that of its place in the batch.
-extern "C" __global__ void loss(const State* state, int number, int rows, int size, int softmax,
+extern "C" __global__ void loss(const State* state, int number, int rows, int size, int classifies,
                                 const float* y, float* dy, double* losses) {
-  const int place = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
+  const int place = warp_index();
   if (place >= rows) return;
   const int64 row = state->row(number, place);
   y += place * size, dy += place * size;
-  const auto over_row = [&](float start, auto combine, auto term) {
-    for (int i = lane_id(); i < size; i += 32) start = combine(start, term(i));
-    return warp_reduce(start, combine);
-  };
   float row_loss;
-  if (softmax) {
+  if (classifies) {
     const int truth = static_cast<const int*>(state->targets)[row];
-    const float top = over_row(-infinity(), Larger(), [&](int i) { return y[i]; });
-    const float total = logf(over_row(0, Add(), [&](int i) { return expf(y[i] - top); }));
-    for (int i = lane_id(); i < size; i += 32) dy[i] = expf(y[i] - top - total) - (i == truth);
-    row_loss = total - (y[truth] - top);
+    const LogSoftmax logs(y, size);
+    for (int i = lane_id(); i < size; i += 32) dy[i] = expf(logs.of(y[i])) - (i == truth);
+    row_loss = -logs.of(y[truth]);
   } else {
     const float* const truth = static_cast<const float*>(state->targets) + row * size;
-    row_loss = over_row(0, Add(), [&](int i) {
+    row_loss = over_row(size, 0, Add(), [&](int i) {
       const float error = dy[i] = y[i] - truth[i];
       return error * error / 2;
     });
   }
   if (lane_id() == 0) losses[place] += row_loss;
+}
+
+extern "C" __global__ void softmax(int rows, int size, float* y) {
+  if (warp_index() >= rows) return;
+  y += warp_index() * size;
+  const LogSoftmax logs(y, size);
+  for (int i = lane_id(); i < size; i += 32) y[i] = expf(logs.of(y[i]));
+}
+
+extern "C" __global__ void find_non_finite(const float* values, long long count, int* found) {
+  const int64 i = int64(blockIdx.x) * THREADS + threadIdx.x;
+  if (i < count && !isfinite(values[i])) *found = 1;
 }
 
 // Updates `count` parameters, of which the first `weights` decay. Each block adds its share of the

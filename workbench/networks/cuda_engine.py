@@ -114,7 +114,7 @@ class CudaEngine:
         losses, penalties = np.split(totals, [self._blueprint.batch_size])
         return float(losses.sum()), float(penalties.sum())
 
-    def outputs(self, X: Any) -> Any:
+    def outputs(self, X: Any, probabilities: bool = False) -> Any:
         count = 1 + PREDICTED_VALUES // max(math.prod(output_shape(s)) for s in self._stages)
         with self._after(X) as stream:
             result = stream.empty((len(X), self._blueprint.outputs))
@@ -122,7 +122,10 @@ class CudaEngine:
                 x = bring(stream, X[start : start + count], X.dtype)
                 for stage in self._stages:
                     x = x if isinstance(stage, Drop) else self._forward(stream, stage, x)[0]
-                stream.copy(reshaped(x, (len(x), result.shape[1])), result[start : start + count])
+                part = result[start : start + count]
+                stream.copy(reshaped(x, part.shape), part)
+                if probabilities:
+                    self._kernel("softmax")(stream, _warps(len(x)), _THREADS, *part.shape, part)
             return result if type(X) is DeviceArray else stream.download(result)
 
     def _after(self, X: Any) -> CallerOrder:
@@ -146,8 +149,7 @@ class CudaEngine:
 
         delta: Any = stream.empty((rows, blueprint.outputs))
         scores = (rows, blueprint.outputs, blueprint.loss == "softmax", passes[-1][0], delta)
-        grid = (ceil_div(32 * rows, _THREADS),)
-        self._kernel("loss")(stream, grid, _THREADS, *where, *scores, self._totals)
+        self._kernel("loss")(stream, _warps(rows), _THREADS, *where, *scores, self._totals)
 
         for at in reversed(range(self._first_learner, len(stages))):
             stage, (x, _), (y, winners) = stages[at], passes[at], passes[at + 1]
@@ -199,6 +201,19 @@ class CudaEngine:
         start = self._slots.index(slot) * self._parameters.shape[1] + self._starts[parameter]
         size = math.prod(self._shapes[parameter])
         return (self._parameters if array is None else array).view((size,), (1,), start)
+
+
+def all_finite(array: DeviceArray) -> bool:
+    with CallerOrder(array.gpu, [array]) as stream:
+        values, found = bring(stream, array, np.dtype(np.float32)), stream.zeros((1,), np.int32)
+        if values.size:
+            kernel = array.gpu.kernel("network.cu", "find_non_finite", RULE="ADAM")
+            _for_each(values, kernel, stream, values, values.size, found)
+        return not stream.download(found)[0]
+
+
+def _warps(count: int) -> tuple[int]:
+    return (ceil_div(32 * count, _THREADS),)
 
 
 def _for_each(values: DeviceArray, kernel: Any, stream: Stream, *arguments: object) -> None:
