@@ -1,10 +1,10 @@
 """Invented interactions with the shape of MovieLens-20M, for benchmarks and tuning."""
 
-import numba
 import numpy as np
 from scipy import sparse
 
 from workbench.io.interactions import Interactions
+from workbench.jit import cached_njit
 
 # Quantile: count. The ends and quartiles are ML-20M's; the rest fit its means and deviations.
 PER_USER = {0: 20, 0.25: 35, 0.5: 68, 0.75: 155, 0.9: 312, 0.97: 630, 0.99: 1060, 0.99816: 2000,
@@ -57,7 +57,7 @@ def _counts(quantiles: dict[float, int], size: int, total: int, most: int) -> np
     return counts
 
 
-@numba.njit(cache=True)
+@cached_njit()
 def _deal(
     indptr: np.ndarray,
     indices: np.ndarray,

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import numba
 import numpy as np
 import pandas as pd
 from pandas.api.types import union_categoricals
 
+from workbench.jit import cached_njit
 from workbench.profiling import nvtx
 
 MEMCPY, MEMSET, DRIVER, RUNTIME, KERNEL, MARKER, PEER_MEMCPY = 1, 2, 4, 5, 10, 12, 22
@@ -55,7 +55,7 @@ _CALLBACK_DOMAINS = {DRIVER: 1, RUNTIME: 2}
 Records = dict[int, pd.DataFrame]  # by kind
 
 
-@numba.njit(cache=True)
+@cached_njit()
 def _offsets(next_record: Callable[..., int], buffer: np.ndarray) -> np.ndarray:
     offsets = np.empty(len(buffer) // _SMALLEST_RECORD, np.intp)
     cursor = np.zeros(1, np.intp)

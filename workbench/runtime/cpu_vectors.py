@@ -17,6 +17,8 @@ from numba import extending, from_dtype, njit, types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
+from workbench.jit import cached_njit
+
 _INT = ir.IntType(32)
 _SQUARE = 8  # the side of a block that is transposed in registers
 _SOURCE_DIGEST = zlib.crc32(Path(__file__).read_bytes())
@@ -33,7 +35,7 @@ def kernel(*arguments: types.Type, variant: str) -> Callable[[Callable], Callabl
     def build(function: Callable) -> Callable:
         # Numba's cache watches only the function's own file, but is also keyed on its name.
         function.__qualname__ = f"{function.__name__}_{variant}_{_SOURCE_DIGEST:x}"
-        return njit([arguments], nogil=True, cache=True, error_model="numpy")(function)
+        return cached_njit([arguments], nogil=True, error_model="numpy")(function)
 
     return build
 
