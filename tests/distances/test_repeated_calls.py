@@ -9,7 +9,7 @@ from workbench.distances import job
 
 @pytest.fixture
 def arrays(gpu):
-    job._is_ready_block.cache_clear()
+    job._one_launch.cache_clear()
     random = np.random.default_rng(0)
 
     def arrays(*shape, dtype="float32"):

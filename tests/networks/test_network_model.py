@@ -141,6 +141,10 @@ def test_device_arrays(gpu):
     nets = [wb.Network((12,), layers, batch_size=8, device="cuda") for _ in range(2)]
     assert same_parameters(nets[0].fit(X, CODES), nets[1].fit(upload(X), upload(CODES)))
     assert np.array_equal(nets[0].predict(upload(X)[::2]), nets[0].predict(X[::2]))
+    probabilities = nets[0].predict_proba(upload(X))
+    assert hasattr(probabilities, "__cuda_array_interface__")
+    assert np.array_equal(probabilities.get(), nets[0].predict_proba(X))
+    assert nets[0].predict_proba(upload(X[:0])).shape == (0, 3)
     with pytest.raises(ValueError, match="not finite"):
         nets[0].predict(upload(X * np.inf))
 

@@ -142,6 +142,25 @@ def test_a_graph_runs_only_when_replayed(gpu):
     assert target.get().tolist() == [0, 2, 4]
 
 
+@pytest.mark.parametrize("axes", range(6))
+def test_a_copy_takes_any_strides(gpu, axes):
+    random = np.random.default_rng(axes)
+    values = random.random((4,) * axes, np.float32)
+    choices = [slice(None), slice(1, 3), slice(2, 3), slice(None, None, -2)]
+    for _ in range(12):
+        part = tuple(choices[pick] for pick in random.integers(4, size=axes))
+        with gpu:
+            source, target = (
+                gpu.default_stream.upload(values),
+                gpu.default_stream.zeros(values.shape),
+            )
+            gpu.default_stream.copy(source[part], target[part])
+        expected = np.zeros_like(values)
+        expected[part] = values[part]
+        assert np.array_equal(source[part].get(), values[part])
+        assert np.array_equal(target.get(), expected)
+
+
 def test_a_large_download_into_strided_memory(gpu):
     values = np.random.default_rng(0).random((4099, 4201), np.float32)
     into = np.zeros((4099, 4300), np.float32)

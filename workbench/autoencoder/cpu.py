@@ -13,6 +13,7 @@ from workbench.autoencoder import cpu_kernels as kernels
 from workbench.autoencoder.settings import Settings
 from workbench.io.interactions import with_ones
 from workbench.runtime.cpu import run_parallel, thread_count, timed
+from workbench.runtime.sizes import ceil_div
 from workbench.training import Optimizer
 from workbench.training.cpu import ONE, Update, update
 from workbench.training.cpu_engine import CpuTrainer
@@ -35,7 +36,7 @@ class CpuEngine(CpuTrainer):
         cells = items * settings.batch_size
         kept = settings.loss == "multinomial" and cells <= KEPT_CELLS
         self._products = np.empty(cells if kept else 0, float32)
-        threads = min(thread_count(), -(-items // kernels.CHUNK))
+        threads = min(thread_count(), ceil_div(items, kernels.CHUNK))
         self._ranges = list(pairwise(items * part // threads for part in range(threads + 1)))
 
     def _view(self, name: str) -> np.ndarray:

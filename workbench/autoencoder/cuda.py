@@ -11,7 +11,7 @@ from workbench.autoencoder.cuda_kernels import MARK_WORDS, STATE, TILE, Kernels,
 from workbench.autoencoder.settings import Settings
 from workbench.runtime import DeviceArray, Gpu, Stream
 from workbench.runtime.graphs import Graph
-from workbench.runtime.streams import ceil_div
+from workbench.runtime.sizes import ceil_div
 from workbench.runtime.topk_cuda import WARP_LIST, Lists, smallest
 from workbench.training.optimizers import Optimizer
 

@@ -9,7 +9,7 @@ from scipy.special import logit
 from workbench.autoencoder.settings import Settings
 from workbench.runtime import DeviceArray, Gpu, Stream
 from workbench.runtime.gpu import Launcher
-from workbench.runtime.streams import ceil_div
+from workbench.runtime.sizes import ceil_div
 from workbench.training.cuda import optimizer_fields
 from workbench.training.optimizers import Optimizer
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from workbench.distances.metrics import Metric
-from workbench.runtime.streams import ceil_div
+from workbench.runtime.sizes import ceil_div, spans
 
 # The shapes of X and Y, whether either is ragged, the metric, and the bytes of a sample.
 Layout = tuple[tuple[int, int, int], tuple[int, int, int], bool, Metric, int]
@@ -62,10 +62,6 @@ def _even(count: int, most: int) -> int:
         return count
     unit = 128 if most >= 128 else 1
     return ceil_div(ceil_div(count, ceil_div(count, most // unit * unit)), unit) * unit
-
-
-def spans(stop: int, size: int, start: int = 0) -> list[slice]:
-    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
 def walk(

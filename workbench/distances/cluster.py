@@ -23,6 +23,7 @@ from workbench.distances.metrics import Batch
 from workbench.runtime import topk_cpu
 from workbench.runtime.cpu import thread_count
 from workbench.runtime.interop import device_view
+from workbench.runtime.sizes import spans
 from workbench.workers import checked_client, finishing, share_cores
 
 Lists = tuple[np.ndarray, np.ndarray]  # the distances and indices of each row's neighbours
@@ -91,7 +92,7 @@ class ClusterJob(Job):
                 lists = [delayed(self._task(x, y, wanted))(x.series, y.series) for y in ys]
                 yield from map(delayed(len), lists)  # ticks for the bar, which keep no list alive
                 while len(lists) > 1:
-                    groups = blocks.spans(len(lists), _LISTS_PER_MERGE)
+                    groups = spans(len(lists), _LISTS_PER_MERGE)
                     lists = [delayed(_merge)(wanted, *lists[group]) for group in groups]
                 yield lists[0]
 
@@ -182,9 +183,9 @@ def _unread(data: Any, name: str) -> Any:
 
 def _shards(batch: Batch, height: int) -> list[Shard]:
     if not is_lazy(batch.values):
-        spans = blocks.spans(batch.size, height)
-        return [Shard(rows, delayed(partial(Batch, *batch.rows(rows)))()) for rows in spans]
+        cuts = spans(batch.size, height)
+        return [Shard(rows, delayed(partial(Batch, *batch.rows(rows)))()) for rows in cuts]
     stored = batch.values.chunksize[0]
     height = height // stored * stored or height  # so that a stored chunk goes to one shard
     parts = batch.values.rechunk((height, -1, -1), method="tasks").to_delayed().ravel()
-    return list(map(Shard, blocks.spans(batch.size, height), parts))
+    return list(map(Shard, spans(batch.size, height), parts))

@@ -5,12 +5,13 @@ from functools import partial
 import numpy as np
 
 from workbench.distances import cpu_dtw, cpu_lockstep
-from workbench.distances.blocks import WORK_PER_THREAD, spans
+from workbench.distances.blocks import WORK_PER_THREAD
 from workbench.distances.cpu_rescale import rescale
 from workbench.distances.metrics import Batch, Metric
 from workbench.runtime import topk_cpu
 from workbench.runtime.cpu import run_parallel, thread_count, timed
 from workbench.runtime.cpu_vectors import transposer
+from workbench.runtime.sizes import ceil_div, spans
 
 __all__ = ["distances", "nearest", "rescale"]
 
@@ -55,7 +56,7 @@ def nearest(
             topk_cpu.select(tile, lists, list_indices, *place, finish=last, threaded=threaded)
 
     with timed(f"nearest<{metric.kind}>"):
-        height = max(min(-(-x.size // tasks), 256), 32)
+        height = max(min(ceil_div(x.size, tasks), 256), 32)
         if x.size >= height * thread_count():
             run_parallel(partial(search, threaded=False), spans(x.size, height))
         else:  # too few lists to go round, so the threads share each tile

@@ -1,19 +1,47 @@
 """Distances on the GPU: which kernels a block of the job takes."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from workbench.distances.blocks import spans
-from workbench.distances.cuda_plans import SEGMENT, Plan, dtw_cells, plan_pairwise, plan_wavefront
+from workbench.distances.cuda_plans import SEGMENT, dtw_cells, plan_pairwise, plan_wavefront
 from workbench.distances.metrics import Batch, Metric, Rescale
-from workbench.runtime import DeviceArray, Stream
-from workbench.runtime.streams import c_type, ceil_div
+from workbench.runtime import DeviceArray, Gpu, Stream
+from workbench.runtime.sizes import ceil_div, spans
+from workbench.runtime.streams import c_type
 from workbench.runtime.topk_cuda import WARP_LIST, Lists, smallest
 
 SCRATCH_BYTES = 1 << 29
+
+
+@lru_cache(maxsize=256)
+def bind_pairwise(
+    gpu: Gpu, metric: Metric, dtype: np.dtype, n: int, m: int, length: int, aligned: bool
+) -> Callable[..., None]:
+    """The launch for one layout, as a function of (stream, x, y, out, mirror).
+
+    Either target may be None. Series longer than SEGMENT leave a matrix of sums for each segment.
+    """
+    if _is_faster_flipped(n, m) and length <= SEGMENT:
+        flipped = bind_pairwise(gpu, metric, dtype, m, n, length, aligned)
+        return lambda stream, x, y, out, mirror: flipped(stream, y, x, mirror, out)
+    plan = plan_pairwise(gpu, metric.kind, dtype, n, m, length, aligned, 0)
+    launch, sizes = plan.kernel.bind(plan.grid, plan.threads, plan.shared), (metric.p, *plan.sizes)
+    return lambda stream, x, y, out, mirror: launch(
+        stream, x, y, *sizes, *_targets(out, mirror), 0, 0, 0, 0
+    )
+
+
+def are_aligned(x: DeviceArray, y: DeviceArray) -> bool:
+    return (x.pointer | y.pointer) % 16 == 0
+
+
+def _is_faster_flipped(n: int, m: int) -> bool:
+    return m < n and m <= 32  # the narrow tiles are narrow in X
 
 
 class CudaBackend:
@@ -48,8 +76,6 @@ class CudaBackend:
             self.stream.download(block, out)
         elif metric.kind == "dtw":
             self._warp(x, y, metric, out, mirror)
-        elif y.size < x.size and y.size <= 32:  # the narrow tiles are narrow in X
-            self._lock_step(y, x, metric, mirror, out)
         else:
             self._lock_step(x, y, metric, out, mirror)
 
@@ -95,14 +121,15 @@ class CudaBackend:
     def _nearest_fused(
         self, x: Batch, y: Batch, metric: Metric, lists: Lists, first: int, skip: int | None
     ) -> None:
-        k = lists.values.shape[1]
-        plan = self._plan(x.values, y.values, metric, k)
+        k, dtype, aligned = lists.values.shape[1], x.values.dtype, are_aligned(x.values, y.values)
+        sizes = x.size, y.size, x.values.stride(0)
+        plan = plan_pairwise(self.gpu, metric.kind, dtype, *sizes, aligned, k)
         direct = plan.groups == 1 and first == 0
-        found = (
-            lists if direct else Lists.empty(self.stream, x.size, plan.groups * k, x.values.dtype)
-        )
+        found = lists if direct else Lists.empty(self.stream, x.size, plan.groups * k, dtype)
+        inputs = (x.values, y.values, metric.p, *plan.sizes)
         ranking = (found.indices, k, first, -x.size - 1 if skip is None else skip)
-        self._launch(x, y, metric, found.values, None, ranking)
+        launch = plan.kernel.bind(plan.grid, plan.threads, plan.shared)
+        launch(self.stream, *inputs, *_targets(found.values, None), *ranking)
         if not direct:
             smallest(self.stream, found.values, lists, indices=found.indices, merge=first > 0)
 
@@ -113,6 +140,8 @@ class CudaBackend:
         if length <= SEGMENT:
             self._launch(x, y, metric, out, mirror)
             return
+        if _is_faster_flipped(x.size, y.size):
+            x, y, out, mirror = y, x, mirror, out
         segments = ceil_div(length, SEGMENT)
         combine = self.gpu.kernel(
             "combine.cu", "combine", REAL=c_type(dtype), METRIC=metric.kind.upper()
@@ -129,33 +158,9 @@ class CudaBackend:
             grid = (ceil_div(left.size * right.size, 128),)
             combine(self.stream, grid, 128, *series, sums, segments, *targets)
 
-    def _plan(self, x: DeviceArray, y: DeviceArray, metric: Metric, k: int) -> Plan:
-        n, channels, width = x.shape
-        aligned = y.pointer % 16 == 0
-        return plan_pairwise(
-            self.gpu, metric.kind, x.dtype, n, y.shape[0], channels * width, aligned, k
-        )
-
-    def _launch(
-        self,
-        x: Batch,
-        y: Batch,
-        metric: Metric,
-        out: DeviceArray | None,
-        mirror: DeviceArray | None,
-        ranking: tuple[Any, ...] = (None, 0, 0, 0),
-    ) -> None:
-        """`ranking` is the indices, k, the first index and the skip of a search."""
-        plan = self._plan(x.values, y.values, metric, ranking[1])
-        arguments = (
-            x.values,
-            y.values,
-            metric.p,
-            *plan.sizes,
-            *_targets(out, mirror),
-            *ranking,
-        )
-        plan.kernel(self.stream, plan.grid, plan.threads, *arguments, shared=plan.shared)
+    def _launch(self, x: Batch, y: Batch, metric: Metric, out: Any, mirror: Any) -> None:
+        layout = x.values.dtype, x.size, y.size, x.values.stride(0), are_aligned(x.values, y.values)
+        bind_pairwise(self.gpu, metric, *layout)(self.stream, x.values, y.values, out, mirror)
 
     def _warp(self, x: Batch, y: Batch, metric: Metric, out: Any, mirror: Any) -> None:
         """DTW. Short pairs and long ones are separate launches, as their cells differ in type."""

@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 
 from workbench.distances import blocks
 from workbench.distances.blocks import Layout
-from workbench.distances.cuda import CudaBackend
+from workbench.distances.cuda import CudaBackend, are_aligned, bind_pairwise
+from workbench.distances.cuda_plans import SEGMENT
 from workbench.distances.inputs import FLOATS, as_batch, check_comparable, working_dtype
 from workbench.distances.metrics import Batch, Metric
 from workbench.runtime import DeviceArray, Gpu
@@ -201,30 +202,32 @@ def _condense(block: np.ndarray, result: np.ndarray, n: int, top: int, left: int
 
 
 def matrix_at_once(X: Any, Y: Any, metric: Metric, stream: object) -> DeviceArray | None:
-    """`Job.matrix` for device arrays that need no preparing and no cutting; otherwise None.
+    """`Job.matrix` for device arrays that take one launch as they are; otherwise None.
 
     Setting up a job takes longer than a small one runs, so each layout is checked only once.
     """
     if (x := device_view(X)) is None:
         return None
     y = x if Y is None or Y is X else device_view(Y)
-    if y is None or x.strides or y.strides or x.gpu is not y.gpu:
+    if y is None or x.strides or y.strides or x.gpu is not y.gpu or x.dtype != y.dtype:
         return None
-    if not _is_ready_block(x.gpu, metric, (x.shape, x.dtype), (y.shape, y.dtype)):
+    if not (launch := _one_launch(x.gpu, metric, x.dtype, x.shape, y.shape, are_aligned(x, y))):
         return None
-    left = Batch(x.with_axis(1) if len(x.shape) == 2 else x)
-    right = left if y is x else Batch(y.with_axis(1) if len(y.shape) == 2 else y)
     with CallerOrder(x.gpu, (x, y), stream) as queue:
         result = queue.empty((x.shape[0], y.shape[0]), x.dtype)
-        CudaBackend(queue).distances(left, right, metric, result, result if y is x else None)
+        launch(queue, x, y, result, result if y is x else None)
     return result
 
 
 @lru_cache(maxsize=256)
-def _is_ready_block(gpu: Gpu, metric: Metric, *layouts: tuple[tuple[int, ...], np.dtype]) -> bool:
-    """Makes a job's checks on arrays of these two shapes and types that have no memory."""
-    x, y = (DeviceArray(gpu, 0, shape, dtype, None) for shape, dtype in layouts)
-    if metric.rescale or x.dtype != y.dtype or x.dtype not in FLOATS:
-        return False
+def _one_launch(
+    gpu: Gpu, metric: Metric, dtype: np.dtype, x_shape: tuple, y_shape: tuple, aligned: bool
+) -> Callable[..., None] | None:
+    """Makes a job's checks on arrays of these shapes that have no memory."""
+    if metric.rescale or metric.kind == "dtw" or dtype not in FLOATS:
+        return None
+    x, y = (DeviceArray(gpu, 0, shape, dtype, None) for shape in (x_shape, y_shape))
     with Job(x, y, metric, False, None, None, None) as job:
-        return x.size * y.size > 0 and job.block_shape(False, True, 1) == (len(x), len(y))
+        n, m, length = len(x), len(y), x.stride(0)
+        is_one = n and m and length <= SEGMENT and job.block_shape(False, True, 1) == (n, m)
+    return bind_pairwise(gpu, metric, dtype, n, m, length, aligned) if is_one else None

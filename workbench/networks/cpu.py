@@ -11,7 +11,7 @@ from workbench.networks.cpu_kernels import COLUMNS, DWEIGHT, DX, FORWARD, walk
 from workbench.networks.geometry import Geometry
 from workbench.runtime.cpu import run_parallel, thread_count, timed
 from workbench.runtime.cpu_vectors import transposer
-from workbench.runtime.streams import ceil_div
+from workbench.runtime.sizes import ceil_div
 
 _SLICE = 1 << 15  # values that stay in cache between the steps of an activation
 _TASK = 1 << 23  # multiplications that repay the waking of a thread

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy import float32
+from scipy.special import softmax
 
 from workbench.networks.cpu import backward, forward
 from workbench.networks.geometry import Geometry
@@ -31,7 +32,7 @@ class CpuEngine(CpuTrainer):
     def bind(self, X: np.ndarray, targets: np.ndarray) -> None:
         self._X, self._targets = X, targets
 
-    def outputs(self, X: np.ndarray) -> np.ndarray:
+    def outputs(self, X: np.ndarray, probabilities: bool = False) -> np.ndarray:
         count = 1 + PREDICTED_VALUES // max(math.prod(output_shape(s)) for s in self._stages)
         result = np.empty((len(X), self._blueprint.outputs), float32)
         for start in range(0, len(X), count):
@@ -39,7 +40,8 @@ class CpuEngine(CpuTrainer):
             for stage in self._stages:
                 x = x if isinstance(stage, Drop) else self._forward(stage, x)
             result[start : start + count] = x.reshape(len(x), -1)
-        return result
+        with np.errstate(invalid="ignore"):  # the model reports outputs that are not finite
+            return softmax(result, axis=1) if probabilities else result
 
     def _plan(self, optimizer: Optimizer, step: int, rows: int) -> Update:
         factor = float32(self._blueprint.schedule.factor(step + 1))

@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from workbench.networks import cuda
 from workbench.networks.geometry import ACTIVATIONS, Geometry, check_batch, fit_window
-from workbench.runtime import DeviceArray
-from workbench.runtime.interop import device_view
-from workbench.runtime.placement import bring, overlap, place, reshaped
+from workbench.runtime import DeviceArray, Stream
+from workbench.runtime.placement import bring, overlap, place, real_array, reshaped
 from workbench.training.checks import one_of
 
 Shape = tuple[int, ...]
 
 _FLOAT32 = np.dtype(np.float32)
+_ON_THE_CPU = nullcontext()
 _LAYOUTS = {
     1: "x must be (batch, channels, length) and weight (positions, filters, channels, window)",
     2: "x must be (batch, channels, H, W) and weight (OH, OW, filters, channels, kh, kw)",
@@ -43,15 +44,21 @@ def _functions(axes: int) -> tuple[Any, Any]:
         Each axis's padding is pixels, (before, after), "valid", "same" or "causal".
         The result is float32: a device array if any input is one, else a NumPy array.
         """
-        x, weight = _view("x", x), _view("weight", weight)
-        layer, shape = _fit(axes, x, weight, stride, padding, dilation, activation, precision)
-        bias = None if bias is None else _view("bias", bias, shape[1:])
-        call = _Call([x, weight, bias], precision, device, stream)
-        with call.order as call.stream:
-            if not len(x):
-                return call.give(call.zeros(shape), shape)
-            inputs = call.take(x, weight, bias)
-            return call.give(call.run("forward", layer, activation, *inputs), shape)
+        x, weight = real_array("x", x), real_array("weight", weight)
+        settings = stride, padding, dilation, activation, precision
+        layer, shape = _fit(x.shape, weight.shape, axes, settings)
+        bias = None if bias is None else real_array("bias", bias, shape[1:])
+        resident = [each for each in (x, weight, bias) if type(each) is DeviceArray]
+        with place(resident, device, stream) or _ON_THE_CPU as queue:
+            x, weight, bias = _take(queue, x, weight, bias)
+            if not shape[0]:
+                y = (queue or np).zeros(shape, _FLOAT32)
+            elif queue:
+                y = cuda.forward(queue, precision, layer, activation, x, weight, bias)
+            else:
+                y = _cpu().forward(layer, activation, x, weight, bias)
+            y = reshaped(y, shape)
+            return queue.download(y) if queue and not resident else y
 
     def backward(
         dy: Any,
@@ -74,28 +81,30 @@ def _functions(axes: int) -> tuple[Any, Any]:
         `y` may be None for a linear layer. `accumulate` is three arrays to add the gradients to,
         which are then returned; None in place of one asks for a new array.
         """
-        x, weight = _view("x", x), _view("weight", weight)
-        layer, shape = _fit(axes, x, weight, stride, padding, dilation, activation, precision)
-        dy = _view("dy", dy, shape)
-        y = None if y is None and activation == "linear" else _view("y", y, shape)
-        shapes = x.shape if need_dx else None, weight.shape, shape[1:]
+        x, weight = real_array("x", x), real_array("weight", weight)
+        settings = stride, padding, dilation, activation, precision
+        layer, shape = _fit(x.shape, weight.shape, axes, settings)
+        dy = real_array("dy", dy, shape)
+        y = None if y is None and activation == "linear" else real_array("y", y, shape)
+        shapes: tuple = x.shape if need_dx else None, weight.shape, shape[1:]
         sums = [] if accumulate is None else _sums(accumulate, shapes, [dy, x, weight, y])
-        call = _Call([dy, x, weight, y, *sums], precision, device, stream)
-        with call.order as call.stream:
-            into = call.take(*sums)
-            if len(x):
-                dy, x, weight, y = call.take(dy, x, weight, y)
-                inputs = dy, x, weight, dy if y is None else y
-                results = call.run("backward", layer, activation, *inputs, need_dx, into or None)
+        resident = [each for each in (dy, x, weight, y, *sums) if type(each) is DeviceArray]
+        with place(resident, device, stream) or _ON_THE_CPU as queue:
+            dy, x, weight, y, *into = _take(queue, dy, x, weight, y, *sums)
+            job = layer, activation, dy, x, weight, dy if y is None else y, need_dx, tuple(into)
+            if shape[0]:
+                found = cuda.backward(queue, precision, *job) if queue else _cpu().backward(*job)
             else:
-                results = [each and call.zeros(each) for each in shapes]
-            if not into:
-                return tuple(map(call.give, results, shapes))
-            for total, staged in zip(sums, into, strict=True):
-                if call.stream and isinstance(total, np.ndarray):
-                    call.stream.download(staged, total)
-            fates = zip(accumulate, results, shapes, strict=True)
-            return tuple(call.give(*new) if old is None else old for old, *new in fates)
+                found = [each and (queue or np).zeros(each, _FLOAT32) for each in shapes]
+            for total, staged in zip(sums, into):
+                if queue and isinstance(total, np.ndarray):
+                    queue.download(staged, total)
+            results = [*(accumulate or (None, None, None))]
+            for index, new in enumerate(found):
+                if results[index] is None and new is not None:
+                    new = reshaped(new, shapes[index])
+                    results[index] = queue.download(new) if queue and not resident else new
+            return tuple(results)
 
     forward.__name__ = forward.__qualname__ = f"local{axes}d"
     backward.__name__ = backward.__qualname__ = f"local{axes}d_backward"
@@ -106,37 +115,14 @@ local1d, local1d_backward = _functions(1)
 local2d, local2d_backward = _functions(2)
 
 
-class _Call:
-    """Moves one call's arrays to the device that does its arithmetic, and its results back."""
-
-    def __init__(self, arrays: list, precision: str, device: str | None, stream: object) -> None:
-        self.resident = [array for array in arrays if type(array) is DeviceArray]
-        self.order = place(self.resident, device, stream) or nullcontext()
-        self.precision = precision
-        self.stream: Any = None
-
-    def take(self, *arrays: Any) -> list:
-        """Backends read only the batch size from a shape, so 1-D arrays need no new axes."""
-        return [None if each is None else bring(self.stream, each, _FLOAT32) for each in arrays]
-
-    def zeros(self, shape: Shape) -> Any:
-        return (self.stream or np).zeros(shape, _FLOAT32)
-
-    def run(self, name: str, *arguments: Any) -> Any:
-        if self.stream:
-            return getattr(_backend("cuda"), name)(self.stream, self.precision, *arguments)
-        return getattr(_backend("cpu"), name)(*arguments)
-
-    def give(self, result: Any, shape: Any) -> Any:
-        if result is None:
-            return None
-        result = reshaped(result, shape)
-        return self.stream.download(result) if self.stream and not self.resident else result
+def _take(stream: Stream | None, *arrays: Any) -> list:
+    """Backends read only the batch size from a shape, so 1-D arrays need no new axes."""
+    return [None if each is None else bring(stream, each, _FLOAT32) for each in arrays]
 
 
 @cache
-def _backend(name: str) -> Any:
-    return import_module(f"workbench.networks.{name}")  # Numba takes 0.4 s to import
+def _cpu() -> Any:
+    return import_module("workbench.networks.cpu")  # Numba takes 0.4 s to import
 
 
 def fit_layer(size: Shape, filters: int, window: Any, *settings: Any) -> Geometry:
@@ -150,13 +136,13 @@ def fit_layer(size: Shape, filters: int, window: Any, *settings: Any) -> Geometr
     return fit_window(row, filters, (1, *window), (1, stride), (0, padding), (1, dilation))
 
 
-def _fit(axes: int, x: Any, weight: Any, *settings: Any) -> tuple[Geometry, Shape]:
+def _fit(x: Shape, weight: Shape, axes: int, settings: tuple) -> tuple[Geometry, Shape]:
     """The layer and the shape of its result. The checks take longer than a small layer does."""
     try:
-        hash(settings)
-    except TypeError:  # a list
-        return _check(axes, x.shape, weight.shape, *settings)
-    return _check_once(axes, x.shape, weight.shape, *settings)
+        return _check_once(axes, x, weight, *settings)
+    except TypeError:  # a list, which cannot be a key; any other cause comes up again
+        pass
+    return _check(axes, x, weight, *settings)
 
 
 def _check(axes: int, x: Shape, weight: Shape, *settings: Any) -> tuple[Geometry, Shape]:
@@ -177,21 +163,6 @@ def _check(axes: int, x: Shape, weight: Shape, *settings: Any) -> tuple[Geometry
 _check_once = lru_cache(maxsize=1024, typed=True)(_check)
 
 
-def _view(name: str, data: Any, shape: Shape | None = None) -> Any:
-    """A device or NumPy array, still in the caller's type and strides."""
-    array = data if type(data) is np.ndarray else device_view(data)
-    if array is None:
-        if np.ma.is_masked(data):
-            raise ValueError(f"{name} has masked values; fill them first")
-        array = np.asarray(data.detach() if hasattr(data, "detach") else data)
-    if array.dtype.kind not in "fiub":
-        kind = "None" if data is None else array.dtype
-        raise TypeError(f"{name} must be an array of real numbers, not {kind}")
-    if shape is not None and array.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
-    return array
-
-
 def _sums(accumulate: Any, shapes: tuple, inputs: list) -> list:
     """Views of the arrays to add to, once it is known that writing to them is safe."""
     if not isinstance(accumulate, tuple | list) or len(accumulate) != 3:
@@ -203,7 +174,7 @@ def _sums(accumulate: Any, shapes: tuple, inputs: list) -> list:
         name = f"accumulate[{index}]"
         if shape is None:
             raise ValueError(f"{name} must be None when need_dx is False")
-        total = _view(name, data, shape)
+        total = real_array(name, data, shape)
         usable = total.flags.carray if isinstance(total, np.ndarray) else total.strides is None
         # Asked of the original, as the view of a list or of a bfloat16 tensor is a copy.
         if not usable or not str(getattr(data, "dtype", "")).endswith("float32"):

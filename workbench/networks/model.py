@@ -9,16 +9,16 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax
 
 from workbench.networks import darknet
+from workbench.networks.cuda_engine import CudaEngine, all_finite
 from workbench.networks.geometry import check_size
 from workbench.networks.labels import as_labels, class_numbers, find_classes, pack, unpack
 from workbench.networks.layers import Conv, Layer, as_stage, output_shape, parameter_shapes
-from workbench.networks.local import _view
 from workbench.networks.stages import Blueprint, Filters, NetworkEngine, Schedule
 from workbench.runtime import DeviceArray, Gpu
-from workbench.runtime.placement import bring, place, reshaped
+from workbench.runtime.placement import bring, place, real_array, reshaped
 from workbench.training import Adam, DivergenceError, Model, Optimizer, checkpoint
 from workbench.training.checkpoint import Arrays
 from workbench.training.checks import one_of, whole
@@ -27,6 +27,10 @@ from workbench.training.model import Shapes
 
 File = str | os.PathLike[str]
 METRICS = {"softmax": "accuracy", "squared": "r2"}
+
+
+def _is_finite(array: Any) -> bool:
+    return all_finite(array) if type(array) is DeviceArray else bool(np.isfinite(array).all())
 
 
 class Network(Model[NetworkEngine]):
@@ -145,14 +149,14 @@ class Network(Model[NetworkEngine]):
         outputs = self._outputs(self._images(X))
         if self._blueprint.loss == "squared":
             return outputs[:, 0] if outputs.shape[1] == 1 else outputs
-        labels = self._classes().take(outputs.argmax(axis=1))
+        labels = self._classes().take(np.asarray(outputs).argmax(axis=1))
         is_plain = isinstance(labels.dtype, np.dtype | pd.StringDtype)
         return labels.to_numpy(copy=True) if is_plain else labels.array
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """A column for each of `classes`."""
+    def predict_proba(self, X: Any) -> Any:
+        """A column for each of `classes`. A device array gives a device array."""
         one_of("for probabilities, the loss", self._blueprint.loss, "softmax")
-        return softmax(self._outputs(self._images(X)), axis=1)
+        return self._outputs(self._images(X), probabilities=True)
 
     def score(self, X: Any, labels: Any) -> float:
         """The accuracy; under the squared loss, R^2 over all outputs together."""
@@ -168,12 +172,13 @@ class Network(Model[NetworkEngine]):
 
     def _finite(self, name: str, data: Any) -> Any:
         """Contiguous float32, left on the GPU if that is where it lies."""
-        array = _view(name, data)
+        array = real_array(name, data)
         order = place([array], self.device.name, None) if type(array) is DeviceArray else None
         with order or nullcontext() as stream, np.errstate(over="ignore"):
             array = bring(stream, array, np.dtype(np.float32))
-        if not (finite := np.isfinite(np.asarray(array))).all():
-            raise ValueError(f"row {np.argwhere(~finite)[0, 0]} of {name} is not finite in float32")
+        if not _is_finite(array):
+            row = np.argwhere(~np.isfinite(np.asarray(array)))[0, 0]
+            raise ValueError(f"row {row} of {name} is not finite in float32")
         return array
 
     def _images(self, X: Any) -> Any:
@@ -185,12 +190,10 @@ class Network(Model[NetworkEngine]):
             raise ValueError(f"X must have shape (rows, {sizes}), not {X.shape}")
         return reshaped(X, (len(X), *image))
 
-    def _outputs(self, X: Any) -> np.ndarray:
-        if not len(X):
-            return np.empty((0, self._blueprint.outputs), np.float32)
+    def _outputs(self, X: Any, probabilities: bool = False) -> Any:
         with self._lock:
-            outputs = np.asarray(self._trained_engine().outputs(X))
-        if not np.isfinite(outputs).all():
+            outputs = self._trained_engine().outputs(X, probabilities)
+        if not _is_finite(outputs):
             raise DivergenceError("the outputs are not finite: scale X down, or use a lower lr")
         return outputs
 
@@ -212,7 +215,8 @@ class Network(Model[NetworkEngine]):
             raise ValueError(f"X has {len(X)} rows, but there are {len(targets)} labels")
         return X, targets, classes
 
-    def _measure(self, outputs: np.ndarray, targets: np.ndarray) -> Row:
+    def _measure(self, outputs: Any, targets: np.ndarray) -> Row:
+        outputs = np.asarray(outputs)
         if self._blueprint.loss == "softmax":
             score = np.mean(outputs.argmax(axis=1) == targets)
             loss = -log_softmax(outputs, axis=1)[np.arange(len(targets)), targets].mean(dtype=float)
@@ -280,8 +284,6 @@ class Network(Model[NetworkEngine]):
     def _new_engine(self, batch_size: int) -> NetworkEngine:
         blueprint = self._blueprint._replace(batch_size=batch_size)
         if isinstance(self.device, Gpu):
-            from workbench.networks.cuda_engine import CudaEngine
-
             return CudaEngine(blueprint, self._settings["optimizer"], self.device)
         from workbench.networks.cpu_engine import CpuEngine
 

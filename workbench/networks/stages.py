@@ -103,5 +103,5 @@ class NetworkEngine(Engine, Protocol):
     def bind(self, X: Any, targets: np.ndarray) -> None:
         """Targets are int32 class numbers for softmax, else float32 (n, outputs)."""
 
-    def outputs(self, X: Any) -> Any:
-        """The last stage's values, (n, outputs), with no dropout, where X lies."""
+    def outputs(self, X: Any, probabilities: bool = False) -> Any:
+        """The last stage's values or their softmax, (n, outputs), with no dropout, where X lies."""

@@ -4,7 +4,7 @@ import ctypes
 import os
 import struct
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from workbench.runtime import compiler
@@ -123,6 +123,14 @@ class Launcher:
     def __call__(
         self, stream: Stream, grid: tuple[int, ...], threads: int, *args: object, shared: int = 0
     ) -> None:
-        """Arrays pass as pointers, and None as the null pointer."""
-        values = [arg.pointer if type(arg) is DeviceArray else arg or 0 for arg in args]
-        self._launch(grid, (threads, 1, 1), self._pack(*values), shared, stream.native)
+        self.bind(grid, threads, shared)(stream, *args)
+
+    def bind(self, grid: tuple[int, ...], threads: int, shared: int = 0) -> Callable[..., None]:
+        """A function of (stream, *arguments). Arrays pass as pointers, and None as a null one."""
+        start, pack, block = self._launch, self._pack, (threads, 1, 1)
+
+        def launch(stream: Stream, *args: object) -> None:
+            values = [arg.pointer if type(arg) is DeviceArray else arg or 0 for arg in args]
+            start(grid, block, pack(*values), shared, stream.native)
+
+        return launch

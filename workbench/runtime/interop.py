@@ -11,7 +11,8 @@ from workbench.runtime.arrays import DeviceArray
 from workbench.runtime.errors import checked
 from workbench.runtime.gpu import Gpu
 from workbench.runtime.selection import open_gpu
-from workbench.runtime.streams import Stream, ceil_div
+from workbench.runtime.sizes import ceil_div
+from workbench.runtime.streams import Stream
 
 # In place of a stream's handle: the array belongs to another context, such as pycuda.autoinit's.
 _OTHER_CONTEXT = -1
@@ -26,29 +27,24 @@ def device_view(array: Any) -> DeviceArray | None:
     if type(array) is DeviceArray:
         return array
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
-        return _tensor_view(torch, array) if array.is_cuda else None
-    interface = getattr(array, "__cuda_array_interface__", None)
-    return None if interface is None else _interface_view(array, interface)
+    if torch is None or not isinstance(array, torch.Tensor):
+        interface = getattr(array, "__cuda_array_interface__", None)
+        return None if interface is None else _interface_view(array, interface)
+    # PyTorch's interface names no stream and refuses tensors that need gradients.
+    if not array.is_cuda:
+        return None
+    if (dtype := _tensor_dtype(array.dtype)) is None:
+        return device_view(array.detach().float())
+    gpu, stream = open_gpu(index := array.get_device()), torch._C._cuda_getCurrentRawStream(index)
+    _pytorch_streams.add(stream)
+    strides = None if array.is_contiguous() else array.stride()
+    return DeviceArray(gpu, array.data_ptr(), tuple(array.shape), dtype, array, stream, strides)
 
 
 @cache
 def _tensor_dtype(dtype: object) -> np.dtype | None:
     name = str(dtype).removeprefix("torch.")
     return None if name.startswith(("bfloat", "float8")) else np.dtype(name)
-
-
-def _tensor_view(torch: Any, tensor: Any) -> DeviceArray:
-    """PyTorch's interface names no stream and refuses tensors that need gradients."""
-    dtype = _tensor_dtype(tensor.dtype)
-    if dtype is None:
-        return _tensor_view(torch, tensor.detach().float())
-    index = tensor.get_device()
-    stream = torch._C._cuda_getCurrentRawStream(index)
-    _pytorch_streams.add(stream)
-    strides = None if tensor.is_contiguous() else tensor.stride()
-    shape = tuple(tensor.shape)
-    return DeviceArray(open_gpu(index), tensor.data_ptr(), shape, dtype, tensor, stream, strides)
 
 
 def _interface_view(owner: object, interface: dict[str, Any]) -> DeviceArray:

@@ -6,10 +6,19 @@ where results usually die.
 
 from collections import defaultdict
 from contextlib import suppress
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+
+from workbench.runtime.sizes import ceil_div
 
 if TYPE_CHECKING:
     from workbench.runtime.gpu import Gpu
+
+
+@lru_cache(maxsize=1024)
+def _rounded_up(nbytes: int) -> int:
+    step = max(512, 1 << nbytes.bit_length() >> 5)  # wastes at most a sixteenth
+    return ceil_div(nbytes, step) * step or step
 
 
 class Block:
@@ -36,8 +45,7 @@ class Pool:
         self._shelves: defaultdict[int, list[Any]] = defaultdict(list)
 
     def allocate(self, nbytes: int) -> Block:
-        step = max(512, 1 << nbytes.bit_length() >> 5)  # wastes at most a sixteenth
-        size = -(-nbytes // step) * step or step
+        size = _rounded_up(nbytes)
         shelf = self._shelves[size]
         try:
             return Block(shelf.pop(), shelf)

@@ -7,9 +7,24 @@ import numpy as np
 
 from workbench.runtime.arrays import DeviceArray
 from workbench.runtime.gpu import Gpu
-from workbench.runtime.interop import CallerOrder
+from workbench.runtime.interop import CallerOrder, device_view
 from workbench.runtime.selection import select_device
 from workbench.runtime.streams import Stream
+
+
+def real_array(name: str, data: Any, shape: tuple[int, ...] | None = None) -> Any:
+    """A user's numbers as a device or NumPy array, still in their own type and strides."""
+    array = data if type(data) in (DeviceArray, np.ndarray) else device_view(data)
+    if array is None:
+        if np.ma.is_masked(data):
+            raise ValueError(f"{name} has masked values; fill them first")
+        array = np.asarray(data.detach() if hasattr(data, "detach") else data)
+    if array.dtype.kind not in "fiub":
+        kind = "None" if data is None else array.dtype
+        raise TypeError(f"{name} must be an array of real numbers, not {kind}")
+    if shape is not None and array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, not {array.shape}")
+    return array
 
 
 def place(resident: Sequence[DeviceArray], device: str | None, stream: Any) -> CallerOrder | None:
@@ -29,22 +44,9 @@ def bring(stream: Stream | None, array: Any, dtype: np.dtype) -> Any:
     """The array, C-contiguous and of this type, on the stream's GPU or else on the host."""
     if stream is None:
         return np.ascontiguousarray(array, dtype)
-    if type(array) is not DeviceArray:
-        return stream.upload(array, stream.empty(array.shape, dtype))
-    if array.strides is None and array.dtype == dtype:
-        return array
-    # A copy handles three axes, which is all that most layouts have once neighbours are merged.
-    shape, strides = [1], [0]
-    for size, step in zip(array.shape, map(array.stride, range(array.ndim)), strict=True):
-        if shape[-1] == 1 or strides[-1] == size * step:
-            shape[-1], strides[-1] = shape[-1] * size, step
-        elif size != 1:
-            shape.append(size)
-            strides.append(step)
-    source, packed = array.view(tuple(shape), tuple(strides)), stream.empty(tuple(shape), dtype)
-    for index in np.ndindex(*shape[:-3]):
-        stream.copy(source[index], packed[index])
-    return reshaped(packed, array.shape)
+    if type(array) is DeviceArray:
+        return stream.contiguous(array, dtype)
+    return stream.upload(array, stream.empty(array.shape, dtype))
 
 
 def reshaped(array: Any, shape: tuple[int, ...]) -> Any:

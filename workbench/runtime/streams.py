@@ -5,7 +5,6 @@ Everything here needs the GPU's context to be current (`with gpu:`).
 
 import math
 import threading
-from copy import copy
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +15,14 @@ from workbench.runtime.arrays import DeviceArray
 from workbench.runtime.cpu import run_parallel, thread_count
 from workbench.runtime.errors import checked
 from workbench.runtime.memory import Pool
+from workbench.runtime.sizes import ceil_div
 
 if TYPE_CHECKING:
     from workbench.runtime.gpu import Gpu
 
 _STAGE_BYTES = 4 << 20
 _MOST_STAGES = 16
+_FLOAT32 = np.dtype(np.float32)
 _C_TYPES = {"float16": "Half", "float32": "float", "float64": "double"}
 
 
@@ -31,8 +32,17 @@ def c_type(dtype: np.dtype) -> str:
     return _C_TYPES.get(dtype.name, dtype.name)
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+def _merge_axes(*arrays: DeviceArray) -> list[DeviceArray]:
+    """Views of arrays of one shape, with as few axes as their strides allow, but at least three."""
+    axes = [(1, (0,) * len(arrays))] * 3
+    for axis, size in enumerate(arrays[0].shape):
+        steps, (outer, outer_steps) = tuple(each.stride(axis) for each in arrays), axes[-1]
+        if outer == 1 or outer_steps == tuple(size * step for step in steps):
+            axes[-1] = outer * size, steps
+        elif size != 1:
+            axes.append((size, steps))
+    shape, strides = zip(*axes[min(len(axes) - 3, 2) :], strict=True)
+    return [each.view(shape, own) for each, own in zip(arrays, zip(*strides), strict=True)]
 
 
 class Stream:
@@ -48,8 +58,8 @@ class Stream:
 
     def drawing_on(self, pool: Any) -> "Stream":
         """The same stream, with its new arrays from another pool."""
-        other = copy(self)
-        other.pool = pool
+        other = object.__new__(Stream)  # copy.copy takes as long as a launch
+        other.__dict__ = self.__dict__ | {"pool": pool}
         return other
 
     def synchronize(self) -> None:
@@ -65,12 +75,12 @@ class Stream:
         if other is not self:
             self.link(earlier=other.handle, later=self.handle)
 
-    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> DeviceArray:
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = _FLOAT32) -> DeviceArray:
         dtype = np.dtype(dtype)
         block = self.pool.allocate(int(math.prod(shape)) * dtype.itemsize)
         return DeviceArray(self.gpu, block.pointer, shape, dtype, block, self.ready_on)
 
-    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> DeviceArray:
+    def zeros(self, shape: tuple[int, ...], dtype: DTypeLike = _FLOAT32) -> DeviceArray:
         array = self.empty(shape, dtype)
         self.clear(array)
         return array
@@ -90,7 +100,7 @@ class Stream:
         return into
 
     def copy(self, source: DeviceArray, into: DeviceArray) -> DeviceArray:
-        """Between any types, and any strides over up to three axes."""
+        """Between any types and strides."""
         if not source.size:
             return into
         if source.strides is into.strides is None and source.dtype == into.dtype:
@@ -101,9 +111,12 @@ class Stream:
         convert = self.gpu.kernel(
             "convert.cu", "convert", SOURCE=c_type(source.dtype), TARGET=c_type(into.dtype)
         )
-        sides = [array[(None,) * (3 - array.ndim)] for array in (source, into)]
-        layouts = [part for side in sides for part in (side, *map(side.stride, range(3)))]
-        convert(self, (ceil_div(into.size, 256),), 256, into.size, *sides[0].shape[1:], *layouts)
+        merged = _merge_axes(source, into)
+        for index in np.ndindex(merged[0].shape[:-3]):  # the kernel takes three axes
+            sides = [array[index] for array in merged]
+            layouts = [part for side in sides for part in (side, *map(side.stride, range(3)))]
+            count, sizes = sides[0].size, sides[0].shape[1:]
+            convert(self, (ceil_div(count, 256),), 256, count, *sizes, *layouts)
         return into
 
     def contiguous(self, array: DeviceArray, dtype: np.dtype) -> DeviceArray:

@@ -5,10 +5,11 @@ finished list can take further candidates. An unfilled place holds NaN and index
 """
 
 import numpy as np
-from numba import njit
 
+from workbench.jit import cached_njit
 from workbench.runtime.cpu import run_parallel, thread_count, timed
 from workbench.runtime.cpu_vectors import helper
+from workbench.runtime.sizes import ceil_div
 
 _GROUP = 32  # candidates dismissed by one vectorised test
 _VALUES_PER_TASK = 1 << 18
@@ -41,7 +42,7 @@ def _replace_worst(
     best[place], indices[place] = value, index
 
 
-@njit(nogil=True, cache=True)
+@cached_njit(nogil=True)
 def offer(values: np.ndarray, best: np.ndarray, indices: np.ndarray, first: int, skip: int) -> None:
     """Offers values[i, j] to list i under index first + j, unless that index is skip + i.
 
@@ -67,7 +68,7 @@ def offer(values: np.ndarray, best: np.ndarray, indices: np.ndarray, first: int,
                     worst = heap[-1]
 
 
-@njit(nogil=True, cache=True)
+@cached_njit(nogil=True)
 def sort(best: np.ndarray, indices: np.ndarray) -> None:
     """Turns each heap into a sorted list."""
     n, k = best.shape
@@ -85,7 +86,7 @@ def sort(best: np.ndarray, indices: np.ndarray) -> None:
 
 def row_spans(n: int, m: int) -> list[slice]:
     """Shares n rows of m values among the threads, where that is worth waking them."""
-    rows = max(-(-n // (4 * thread_count())), _VALUES_PER_TASK // max(m, 1), 1)
+    rows = max(ceil_div(n, 4 * thread_count()), _VALUES_PER_TASK // max(m, 1), 1)
     return [slice(start, min(start + rows, n)) for start in range(0, n, rows)]
 
 

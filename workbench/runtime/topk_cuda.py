@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from workbench.runtime.arrays import DeviceArray
-from workbench.runtime.streams import Stream, c_type, ceil_div
+from workbench.runtime.sizes import ceil_div
+from workbench.runtime.streams import Stream, c_type
 
 WARP_LIST = 32  # up to this k, a list is one entry in each lane of a warp
 _THREADS = 256

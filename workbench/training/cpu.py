@@ -7,12 +7,13 @@ from numba import njit
 from numba.core.codegen import get_host_cpu_features
 from numpy import float32, uint32
 
+from workbench.jit import cached_njit
 from workbench.runtime.cpu_vectors import full, load, multiply_add, store
 from workbench.training.optimizers import SLOTS, Optimizer
 
 # Sums may be reordered, which lets loops vectorise, but NaN must survive to show divergence.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
-kernel = njit(nogil=True, cache=True, **_OPTIONS)
+kernel = cached_njit(nogil=True, **_OPTIONS)
 _INNER: dict[str, Any] = {"_nrt": False, "forceinline": True}
 helper = njit(**_INNER, **_OPTIONS)  # counts no references, so must not make or return an array
 
@@ -63,7 +64,8 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, add: bool) -> None:
 
     For operands that are in cache, where BLAS would lose time by copying both of them.
     """
-    panel, edge = np.zeros((_DEPTH, _LANES), float32), np.zeros((len(a), _LANES), float32)
+    panel = np.zeros((min(len(b), _DEPTH), _LANES), float32)
+    edge = np.zeros((len(a) if b.shape[1] % _LANES else 0, _LANES), float32)
     for start in range(0, len(b), _DEPTH):
         steps, adding = panel[: len(b) - start], add or start > 0
         for j in range(0, b.shape[1], _LANES):

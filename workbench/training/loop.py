@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from workbench.runtime.sizes import ceil_div
 from workbench.training.checks import whole
 from workbench.training.engine import Engine
 
@@ -67,7 +68,7 @@ class Job:
 
     @property
     def batches(self) -> int:
-        return -(-self.rows // self.batch_size)
+        return ceil_div(self.rows, self.batch_size)
 
 
 class Loop(Generic[ModelEngine]):
@@ -123,10 +124,10 @@ class Loop(Generic[ModelEngine]):
                 self._position = self._position.at_epoch_start()  # it stopped in other data
             listeners = [stack.enter_context(self._keeping_best(job))] if keep_best else []
             if live:
-                from workbench.ui.live import LiveLoss
+                from workbench.ui.training_plots import live_curves
 
-                baseline = job.validate(baseline=True)[job.best_by] if job.validate else None
-                listeners.append(stack.enter_context(LiveLoss(baseline)))
+                scores = job.validate(baseline=True) if job.validate else {}
+                listeners.append(stack.enter_context(live_curves(self._history, scores)))
             if callback:
                 listeners.append(callback)
             for row in self._epochs(job, epochs, stop or threading.Event()):
