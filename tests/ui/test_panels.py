@@ -1,5 +1,6 @@
 import _thread
 import gc
+import io
 import sys
 import threading
 import time
@@ -9,11 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import scipy.sparse
-from IPython.display import DisplayHandle
+from PIL import Image
 
 import workbench as wb
-from workbench.ui import live
 from workbench.ui import panel as base
+from workbench.ui import training_plots
 
 ENDLESS = 10**9
 TRAIN, TEST = wb.Interactions(scipy.sparse.random(80, 50, 0.3, random_state=0)).split(0.2)
@@ -80,6 +81,16 @@ def test_a_change_while_idle_spares_the_model_until_start(model):
     panel.start()
     panel.wait()
     assert model.get_parameters()["b1"].shape == (16,) and len(model.history) == 2
+
+
+def test_a_change_that_is_taken_back_spares_the_model(model):
+    panel = wb.ui.TrainingPanel(model.fit(TRAIN, epochs=5), TRAIN, epochs=2)
+    for hidden in (16, 32):
+        panel.controls["hidden"].value = hidden
+    panel.start()
+    assert len(panel.wait().model.history) == 7
+    model.fit(TRAIN, epochs=1)
+    assert "epochs=8" in panel.python()
 
 
 def test_step_reset_profile_and_the_table_of_runs(model):
@@ -174,20 +185,41 @@ def test_ctrl_c_in_wait_stops_the_training(model):
     assert not panel.running
 
 
-def test_colab_trains_in_the_foreground(model, monkeypatch):
+def test_colab_trains_in_the_foreground_until_interrupted(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "google.colab", sys)
     panel = wb.ui.TrainingPanel(model, TRAIN, epochs=2)
+    threads = set()
+    panel.status.observe(lambda _: threads.add(threading.current_thread()), "value")
     panel.start()
     assert not panel.running and len(model.history) == 2
+
+    panel.controls["epochs"].value = ENDLESS
+    threading.Timer(0.5, _thread.interrupt_main).start()
+    panel.start()
+    assert f"Stopped on {model.device.name}: epoch {len(model.history)}," in panel.status.value
+    assert threads == {threading.main_thread()}
+
+
+def test_frames_are_the_pictures_that_a_full_drawing_gives(model):
+    def pixels(png):
+        return np.asarray(Image.open(io.BytesIO(png)).convert("RGB"), int)
+
+    history = model.fit(TRAIN, epochs=30, validation=TEST).history
+    chart = training_plots.Curves(model.baseline(TRAIN, validation=TEST))
+    for epochs in (3, 29, 30, 0, 1):
+        if not epochs:
+            chart.new_run()
+        difference = pixels(chart.frame(history[:epochs])) - pixels(chart.plot.png())
+        assert np.count_nonzero(difference.any(axis=2)) < 40  # where the run crosses an axis
 
 
 def test_live_fit_ends_with_every_epoch_in_one_output(model, monkeypatch):
     sent = []
-    monkeypatch.setattr(live, "get_ipython", object)
-    monkeypatch.setattr(DisplayHandle, "display", lambda _, plot: sent.append(plot))
+    monkeypatch.setattr(training_plots, "get_ipython", object)
+    output = SimpleNamespace(update=sent.append)
+    monkeypatch.setattr(training_plots, "display", lambda *_, **__: output)
     model.fit(TRAIN, epochs=20, live=True)
-    (plot,) = sent
-    assert list(plot.axes[0].lines[0].get_ydata()) == list(model.history.loss)
+    assert sent[-1].data == training_plots.Curves({}).frame(model.history)
 
 
 def test_distance_panel_follows_its_controls(device):

@@ -57,15 +57,11 @@ class DistancePanel(Panel):
         _, neighbors = knn(queries, among, k=1, **options)
         milliseconds = (time.perf_counter() - started) * 1e3
 
-        rows = evenly_spaced(len(train))
-        labels = train.labels
-        plot = heatmap(
-            cdist(take(train, rows), **options),
-            None if labels is None else labels[rows],
-            cluster=labels is None,
-            title=f"{name}: {metric}",
-        )
-        self.picture.value = plot.png()
+        rows, labels = evenly_spaced(len(train)), train.labels
+        distances = cdist(take(train, rows), **options)
+        classes = None if labels is None else labels[rows]
+        title = f"{name}: {metric}" + f" ({len(rows)} of {len(train):,})" * (len(rows) < len(train))
+        self.picture.value = heatmap(distances, classes, cluster=labels is None, title=title).png()
         score = "No labels, so no 1-NN error"
         if labels is not None and queries.labels is not None:
             wrong = labels[neighbors[:, 0]] != queries.labels

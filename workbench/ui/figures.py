@@ -28,14 +28,14 @@ def plain(value: object) -> str:
     return (f"{value:g}" if isinstance(value, float) else str(value)).replace("$", r"\$")
 
 
-def throttled(draw: Callable[[], None]) -> Callable[..., None]:
-    """Skips calls so that drawing takes under a tenth of the time, however short an epoch is."""
-    due = 0.0
+def throttled(draw: Callable[..., None], delay: float = 0.5) -> Callable[..., None]:
+    """Skips calls so that drawing takes a twentieth of the time, however short an epoch is."""
+    due = time.perf_counter() + delay
 
-    def draw_if_due(*_: object) -> None:
+    def draw_if_due(*arguments: object) -> None:
         nonlocal due
         if (started := time.perf_counter()) >= due:
-            draw()
-            due = started + min(11 * (time.perf_counter() - started), 2.0)
+            draw(*arguments)
+            due = started + min(max(20 * (time.perf_counter() - started), 0.1), 5)
 
     return draw_if_due

@@ -14,24 +14,30 @@ from typing import Any, Self
 
 import ipywidgets as widgets
 from IPython import get_ipython
-from IPython.display import DisplayHandle
+from IPython.display import DisplayHandle, display
 
 # By notebook cell: its latest run, and the panels shown by that run. They need no other owner.
 _on_screen: dict[str, tuple[str, list["Panel"]]] = {}
+# A widget dies with its kernel, so the next output is a still of its picture, hidden until then.
+_HIDE_STILL = "<style>.jp-OutputArea-child:has(> * > .wb-panel) + * { display: none }</style>"
+_VIEW = "application/vnd.jupyter.widget-view+json"
 
 
 class Panel(ABC):
     def __init__(self, *controls: widgets.Widget) -> None:
         self.status = widgets.HTML().add_class("wb-status")
         self.picture = widgets.Image(layout={"max_width": "100%", "align_self": "flex-start"})
-        self.widget = widgets.VBox([*controls, self.status, self.picture]).add_class("wb-panel")
+        self._unseen = widgets.HTML(_HIDE_STILL, layout={"display": "none"})
+        self.widget = widgets.VBox([self._unseen, *controls, self.status, self.picture])
+        self.widget.add_class("wb-panel")
+        self._in_foreground = "google.colab" in sys.modules  # which shows no updates from threads
         self._lock = threading.RLock()
         self._wanted = False  # a run has been asked for, and has not begun
         self._stop = threading.Event()
         self._idle = threading.Event()
         self._idle.set()
         self._error: Exception | None = None
-        self._output: DisplayHandle | None = None
+        self._still: tuple[DisplayHandle, dict[str, Any]] | None = None
         weakref.finalize(self, _close, self.widget).atexit = False
 
     @property
@@ -53,8 +59,6 @@ class Panel(ABC):
             self.stop()
             self._idle.wait()
             raise
-        if self._output:  # so that a saved notebook holds the finished picture
-            self._output.update(self._bundle(), raw=True)
         if self._error:
             raise self._error
         return self
@@ -71,7 +75,7 @@ class Panel(ABC):
             if self.running:
                 return
             self._idle.clear()
-        if "google.colab" in sys.modules:  # which shows no updates from other threads
+        if self._in_foreground:
             self._work()
         else:
             threading.Thread(target=self._work, name="workbench-panel", daemon=True).start()
@@ -86,6 +90,9 @@ class Panel(ABC):
             except Exception as error:
                 self._error = error
                 self._say(f"{type(error).__name__}: {error}", is_error=True)
+            if self._still:
+                output, cover = self._still
+                output.update({"image/png": bytes(self.picture.value), **cover}, raw=True)
 
     def _begin_run(self) -> bool:
         with self._lock:
@@ -105,18 +112,15 @@ class Panel(ABC):
     def __repr__(self) -> str:
         return f"<{type(self).__name__}>"
 
-    def _bundle(self) -> dict[str, Any]:
-        view = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
-        return {
-            "application/vnd.jupyter.widget-view+json": view,
-            "image/png": bytes(self.picture.value),
-            "text/plain": repr(self),
-        }
-
     def _ipython_display_(self) -> None:
-        self._output = DisplayHandle()
-        self._output.display(self._bundle(), raw=True)
-        if request := getattr(get_ipython(), "parent_header", None):
+        request = getattr(get_ipython(), "parent_header", None)
+        # The style works only in JupyterLab. Elsewhere, an empty widget shows in the still's place.
+        is_lab = request and "deletedCells" in request["metadata"]
+        cover = {} if is_lab else {_VIEW: self._unseen.get_view_spec()}
+        display({_VIEW: self.widget.get_view_spec(), "text/plain": repr(self)}, raw=True)
+        still = {"image/png": bytes(self.picture.value), **cover}
+        self._still = display(still, raw=True, display_id=True), cover
+        if request:
             cell = request["metadata"].get("cellId") or request["content"].get("code")
             run = request["header"]["msg_id"]
             earlier_run, panels = _on_screen.get(cell, (run, []))

@@ -4,6 +4,7 @@ import ipywidgets as widgets
 
 from workbench.profiling import Profile, parse_profile
 from workbench.profiling.table import as_html
+from workbench.ui.figures import Plot
 from workbench.ui.panel import Panel, control, rows_of, weakly
 from workbench.ui.profile_plots import bars
 
@@ -44,7 +45,5 @@ class ProfilePanel(Panel):
         ordered = found.sort_values(["section", ORDERS[order]], ascending=[False, order == "Name"])
         self.rows = ordered.groupby("section").head(MOST_ROWS)
         self._report.value = _REPORT.format(as_html(self.rows, self._headlines), self._findings)
-        self.picture.layout.display = "" if len(found) else "none"
-        if len(found):
-            self.picture.value = bars(found, top=6).png()
+        self.picture.value = (bars(found, top=6) if len(found) else Plot((0.01, 0.01))).png()
         self._say(f"Showing {len(self.rows):,} of {len(every):,} rows.")

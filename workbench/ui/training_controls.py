@@ -22,6 +22,7 @@ SETTINGS: dict[str, tuple[str, list[Any]]] = {
     "noise": ("Noise", SHARES),
     "batch_size": ("Batch size", [8 << n for n in range(10)]),
     "optimizer": ("Optimiser", list(OPTIMIZERS)),
+    "activation": ("Activation", ["logistic", "tanh"]),
     "loss": ("Loss", ["marginal", "multinomial"]),
 }
 LAYER_FIELDS: dict[str, Any] = {"filters": WIDTHS, "outputs": WIDTHS, "probability": SHARES}
@@ -65,12 +66,11 @@ def as_python(kind: type, settings: Mapping[str, Any], data: str, rates: list[fl
     """`rates` holds the learning rate with which each epoch ended."""
     first = replace(settings["optimizer"], lr=rates[0]) if rates else settings["optimizer"]
     lines = [f"    {name}={value!r}," for name, value in {**settings, "optimizer": first}.items()]
-    arguments = re.sub(r"\b(?=[A-Z]\w*\()", "wb.", "\n".join(lines)).replace(
-        "), wb.", "),\n\t\twb."
-    )
+    arguments = re.sub(r"\b(?=[A-Z]\w*\()", "wb.", "\n".join(lines))
+    arguments = arguments.replace("), wb.", "),\n" + " " * len("    layers=[") + "wb.")
     lines = ["import workbench as wb", f"model = wb.{kind.__name__}(", arguments, ")"]
     for index, (rate, epochs) in enumerate(groupby(rates)):
         if index:
             lines.append(f"model.optimizer.lr = {rate}  # the panel may have set it mid-epoch")
         lines.append(f"model.fit({data}, epochs={len(list(epochs))})")
-    return "\n".join(lines).expandtabs(6)
+    return "\n".join(lines)

@@ -16,7 +16,7 @@ from workbench.training.loop import Row
 from workbench.ui.figures import throttled
 from workbench.ui.panel import Panel, control, rows_of, weakly
 from workbench.ui.training_controls import as_python, changed_settings, make_controls
-from workbench.ui.training_plots import Curves, first_metric
+from workbench.ui.training_plots import Curves
 
 # Each button's method and icon.
 BUTTONS = {"start": "play", "stop": "pause", "step": "step-forward", "reset": "undo"}
@@ -49,10 +49,10 @@ class TrainingPanel(Panel):
         self._arguments = ", ".join(list(names)[:-1])
         self._settings = model.resolved(*data)
         self._settings["optimizer"] = model.optimizer or self._settings["optimizer"]
-        self._changed: dict[str, str] = {}  # labels, by name, of settings the model has yet to get
-        self._earlier: list[dict[str, Any]] = []
-        self._rates = [self._settings["optimizer"].lr] * len(model.history)
-        self._task, self._notice, self._is_reset = "", "", False
+        self._earlier: list[dict[Any, Any]] = []
+        self._rates = dict.fromkeys(model.history.epoch, self._settings["optimizer"].lr)
+        self._task, self._is_reset = "", False
+        self._notice = "The learning rate acts at once; other settings begin a new run."
 
         self.controls = make_controls(self._settings)
         self._values = {name: widget.value for name, widget in self.controls.items()}
@@ -63,15 +63,16 @@ class TrainingPanel(Panel):
         for name, button in zip(BUTTONS, buttons):
             button.on_click(weakly(getattr(self, name)))
             button.layout.width = "118px"
-        buttons[0].button_style = "primary"
         super().__init__(rows_of(*self.controls.values()), rows_of(*buttons))
+        start, stop, *_ = buttons
+        start.button_style, stop.disabled = "primary", self._in_foreground
         self.table, self.details = (widgets.HTML().add_class("jp-RenderedHTMLCommon") for _ in "12")
         self.widget.children += self.table, self.details
 
         scores: Row = {} if validation is None else model.baseline(*data, validation=validation)
-        self._metric = first_metric(scores)
-        self._chart = Curves(self._metric, scores.get(self._metric or ""))
-        self._show("Ready")
+        self._metric, self._chart = next(iter(scores), None), Curves(scores)
+        self._draw()
+        self._report("Ready")
         _panels.add(self)
 
     def start(self) -> None:
@@ -94,19 +95,19 @@ class TrainingPanel(Panel):
 
     def python(self) -> str:
         """Shows and returns the code that repeats the run's finished epochs from new weights."""
-        code = as_python(type(self.model), self._settings, self._arguments, list(self._rates))
-        self.details.value = f"<pre>{escape(code)}</pre>"
+        rate = self.controls["lr"].value
+        rates = [self._rates.get(epoch, rate) for epoch in self.model.history.epoch]
+        code = as_python(type(self.model), self._settings, self._arguments, rates)
+        self.details.value = f'<pre style="white-space: pre; overflow: auto">{escape(code)}</pre>'
         return code
 
     @property
     def runs(self) -> pd.DataFrame:
         """A row for each run: its settings, and its last epoch's scores."""
-        rows = self._earlier + [self._values | last for last in self._last_scores()]
-        return pd.DataFrame(rows, pd.RangeIndex(1, len(rows) + 1, name="run"))
-
-    def _last_scores(self) -> list[dict[Any, Any]]:
         last = self.model.history.tail(1).filter(["epoch", "loss", self._metric])
-        return last.rename(columns={"loss": "training loss"}).to_dict("records")
+        scores = last.rename(columns={"loss": "training loss"}).to_dict("records")
+        rows = self._earlier + [self._values | each for each in scores]
+        return pd.DataFrame(rows, pd.RangeIndex(1, len(rows) + 1, name="run"))
 
     def _ask(self, task: str) -> None:
         for panel in list(_panels):
@@ -118,72 +119,78 @@ class TrainingPanel(Panel):
         with self._lock:
             return self._wanted or (self.running and not self._stop.is_set())
 
+    def _changes(self) -> str:
+        """The labels of the controls whose values the model has yet to get."""
+        controls = {self.controls[name]: value for name, value in self._values.items()}
+        return ", ".join(each.description for each in controls if each.value != controls[each])
+
     def _on_change(self, name: str) -> None:
-        widget = self.controls[name]
         with self._lock:
             if name == "lr" and self.model.optimizer:
-                self.model.optimizer.lr = self._values["lr"] = widget.value
-                return
-            self._changed[name] = widget.description
-            if self._is_training():
+                self.model.optimizer.lr = self._values["lr"] = self.controls["lr"].value
+            elif self._is_training():
                 self._request_run()
+            elif changes := self._changes():
+                self._say(f"{changes} changed: Start begins again from new weights.")
             else:
-                self._say(f"{widget.description} changed: Start begins again from new weights.")
+                self._say("The settings are the model's again: Start goes on.")
 
     def _run(self) -> None:
         with _turn:
             task = self._task
             self._apply_changes()
-            if task == "reset":
-                return self._show("Ready")
-            self._say(f"Training on {self.model.device.name}. {self._notice}")
-            draw = throttled(lambda: self._show("Training"))
-
-            def on_epoch(row: Row) -> None:
-                self._rates[int(row["epoch"]) - 1 :] = [self.model.optimizer.lr]
-                draw()
-
-            capture = profile(self.model.device.name) if task == "profile" else nullcontext()
             try:
-                with capture as kernels:
-                    self.model.fit(
-                        *self._data,
-                        epochs=self.controls["epochs"].value if task == "start" else 1,
-                        validation=self._validation,
-                        callback=on_epoch,
-                        stop=self._stop,
-                    )
-                if kernels is not None:
-                    self.details.value = kernels._repr_html_() or escape(repr(kernels))
+                if task != "reset":
+                    self._train(task)
+            except KeyboardInterrupt:
+                self.stop()
             finally:
-                del self._rates[len(self.model.history) :]  # divergence undoes epochs
-                self._show("Stopped" if self._stop.is_set() else "Finished")
+                self._draw()
+            ending = "Stopped" if self._stop.is_set() else "Finished"
+            self._report("Ready" if task == "reset" else ending)
+
+    def _train(self, task: str) -> None:
+        state = "Training (interrupt the kernel to stop)" if self._in_foreground else "Training"
+        self._report(state)
+        draw, report = throttled(self._draw), throttled(self._report, delay=0)
+
+        def on_epoch(row: Row) -> None:
+            self._rates[row["epoch"]] = self.model.optimizer.lr
+            report(state, row)
+            draw()
+
+        epochs = self.controls["epochs"].value if task == "start" else 1
+        options = {"validation": self._validation, "callback": on_epoch, "stop": self._stop}
+        with profile(self.model.device.name) if task == "profile" else nullcontext() as kernels:
+            self.model.fit(*self._data, epochs=epochs, **options)
+        if kernels is not None:
+            self.details.value = kernels._repr_html_()
 
     def _apply_changes(self) -> None:
         with self._lock:
-            self._notice = ""
-            if not (self._changed or self._is_reset):
+            self._notice, changes = "", self._changes()
+            if not (changes or self._is_reset):
                 return
             values = {name: self.controls[name].value for name in self._values}
-            settings = changed_settings(self._settings, values)
-            finished = [self._values | last for last in self._last_scores()]
+            settings, runs = changed_settings(self._settings, values), self.runs
             self.model.configure(**settings)
-            self._settings, self._values, self._rates = settings, values, []
-            changed, self._changed, self._is_reset = ", ".join(self._changed.values()), {}, False
-        if finished:
-            self._notice = f"{changed} changed: restarted from new weights." if changed else ""
-            self._earlier += finished
+            self._settings, self._values, self._rates, self._is_reset = settings, values, {}, False
+        if len(runs) > len(self._earlier):
+            self._notice = f"{changes} changed: restarted from new weights." if changes else ""
+            self._earlier = runs.to_dict("records")
             self._chart.new_run()
 
-    def _show(self, state: str) -> None:
-        self.picture.value = self._chart.show(self.model.history).png()
-        text = f"{state} on {self.model.device.name}"
-        for last in self._last_scores():
-            text += f": epoch {last['epoch']}, loss {last['training loss']:.4g}"
-            text += f", {self._metric} {last[self._metric]:.3f}" if self._metric in last else ""
+    def _draw(self) -> None:
+        self.picture.value = self._chart.frame(self.model.history)
         if self._earlier:
             runs = self.runs
             alike = [name for name in self._values if runs[name].nunique() == 1]
             table = runs.drop(columns=alike).reset_index().tail(10)
             self.table.value = table.to_html(index=False, float_format="{:.4g}".format, border=0)
+
+    def _report(self, state: str, row: Any = None) -> None:
+        text = f"{state} on {self.model.device.name}"
+        for last in [row] if row else self.model.history.tail(1).to_dict("records"):
+            text += f": epoch {last['epoch']}, loss {last['loss']:.4g}"
+            text += f", {self._metric} {last[self._metric]:.3f}" if self._metric in last else ""
         self._say(f"{text}. {self._notice}")

@@ -1,86 +1,119 @@
-"""Pictures of training: learning curves, a local layer's filters, and a sweep's results."""
+"""Pictures of training: learning curves, and a local layer's filters."""
 
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from io import BytesIO
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
+import PIL.Image
+from IPython import get_ipython
+from IPython.display import Image, display
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.ticker import MaxNLocator
 
 from workbench.training.checks import whole
-from workbench.ui.figures import COLORS, GREY, Plot, plain
+from workbench.training.loop import Row
+from workbench.ui.figures import COLORS, GREY, Plot, plain, throttled
 
 EARLIER_RUNS = 5
+STEPS = [1, 2, 5, 10]  # between ticks
 # These baselines lie so far below any model that a line for them would flatten the curves.
 GUESSES = {"accuracy": "commonest class", "r2": "mean"}
 
 
 class Curves:
-    """The loss and a held-out metric by epoch. The figure is kept, since redrawing is cheap."""
+    """The loss and a held-out metric by epoch, for one run after another."""
 
-    def __init__(self, metric: str | None, baseline: float | None = None) -> None:
+    def __init__(self, baselines: Mapping[str, float | None]) -> None:
+        """The metric is the first of `baselines`, if any."""
+        metric, baseline = next(iter(baselines.items()), (None, None))
         self.plot = Plot((7.6 if metric else 5.0, 2.9))
-        columns = ["loss", metric] if metric else ["loss"]
+        self._columns = ["loss", metric] if metric else ["loss"]
         # Fixed margins: working them out would take longer than the rest of a frame.
-        left = 0.7 / self.plot.get_figwidth()
-        margins = {"left": left, "right": 0.98, "bottom": 0.17, "top": 0.89, "wspace": 0.28}
-        panes = self.plot.subplots(1, len(columns), squeeze=False, gridspec_kw=margins)[0]
-        self._panes = dict(zip(columns, panes))
-        self._runs: list[list[Line2D]] = []  # for each run, its line in each pane
-        for column, axes in self._panes.items():
+        left = 0.8 / self.plot.get_figwidth()
+        self.plot.subplots_adjust(left, bottom=0.17, right=0.96, top=0.89, wspace=0.3)
+        panes = self.plot.subplots(1, len(self._columns), squeeze=False)[0]
+        for column, axes in zip(self._columns, panes):
             axes.set(xlabel="epoch", ylabel=plain(column))
             axes.set_title("Training" if column == "loss" else "Held out", loc="left", y=1)
             axes.spines[["top", "right"]].set_visible(False)
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-            axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=STEPS))
+            axes.yaxis.set_major_locator(MaxNLocator(5, steps=STEPS))
         if baseline is not None and metric in GUESSES:
-            panes[-1].set_title(f"Held out ({GUESSES[metric]}: {baseline:.2f})", loc="left", y=1)
+            axes.set_title(f"Held out ({GUESSES[metric]}: {baseline:.2f})", loc="left", y=1)
         elif baseline is not None:
-            self._draw_baseline(panes[-1], baseline)
+            line = axes.axhline(baseline, color="black", linestyle="--", linewidth=1)
+            axes.annotate("popularity", (1, 0), (0, -12), line, "offset points", ha="right")
+            # Unseen, but it widens the axis, so that a tie is not magnified into a win.
+            axes.plot([0, 0], [0.8 * baseline, 1.2 * baseline], linestyle="")
+        self._runs: list[list[Any]] = []  # for each run, its line in each pane
         self.new_run()
 
-    @staticmethod
-    def _draw_baseline(axes: Axes, value: float) -> None:
-        axes.axhline(value, color="black", linestyle="--", linewidth=1)
-        # Unseen, but it widens the axis, so that a tie is not magnified into a win.
-        axes.plot([0, 0], [0.8 * value, 1.2 * value], linestyle="")
-        place = axes.get_yaxis_transform()
-        axes.annotate("popularity", (1, value), (0, -18), place, "offset points", ha="right")
-
     def new_run(self) -> None:
-        """Turns the latest few runs to grey, and drops those before them."""
+        """Turns the latest run to grey, and drops the oldest of too many."""
         if len(self._runs) > EARLIER_RUNS:
             for line in self._runs.pop(0):
                 line.remove()
-        for line in chain(*self._runs):
-            line.set(color=GREY, alpha=0.6, linewidth=1, marker="")
-        self._runs.append([axes.plot([], "o-", color=COLORS[0])[0] for axes in self.plot.axes])
+        for line in self._runs[-1] if self._runs else ():
+            line.set(color=GREY, alpha=0.6, linewidth=1, marker="", animated=False)
+        self._limits: object = None
+        look: dict[str, Any] = {"color": COLORS[0], "clip_on": False}
+        self._runs.append([axes.plot([], "o-", **look)[0] for axes in self.plot.axes])
 
     def show(self, history: pd.DataFrame) -> Plot:
-        """Sets the latest run's data."""
-        for (column, axes), line in zip(self._panes.items(), self._runs[-1]):
-            points = history.reindex(columns=["epoch", column]).dropna().to_numpy(float)
+        """Sets the latest run's data. The axes end on ticks, so that they seldom move."""
+        for column, axes, line in zip(self._columns, self.plot.axes, self._runs[-1]):
+            points = history.reindex(columns=["epoch", column]).to_numpy(float)
+            points = points[np.isfinite(points[:, 1])]
             line.set(data=points.T, markevery=[-1] if len(points) else None)
             axes.relim()
-            axes.update_datalim([(0, 0), (1, 0)], updatey=False)
-            axes.autoscale_view()
+            box = np.nan_to_num(axes.dataLim.get_points(), posinf=0, neginf=1)  # if it is empty
+            axes.set_xlim(0, axes.xaxis.get_major_locator().tick_values(0, max(box[1, 0], 1))[-1])
+            ticks = axes.yaxis.get_major_locator().tick_values(*box[:, 1])
+            axes.set_ylim(ticks[0], ticks[-1])
         return self.plot
 
+    def frame(self, history: pd.DataFrame) -> bytes:
+        """A PNG in a fifth of the usual time: until an axis moves, only the run is drawn anew."""
+        canvas = FigureCanvasAgg(self.show(history))
+        if (limits := [axes.viewLim.bounds for axes in self.plot.axes]) != self._limits:
+            for line in self._runs[-1]:
+                line.set_animated(True)  # which leaves it out of the ground
+            canvas.draw()
+            self._limits, self._ground = limits, canvas.copy_from_bbox(self.plot.bbox)
+        canvas.restore_region(self._ground)
+        for line in self._runs[-1]:
+            self.plot.draw_artist(line)
+        picture = PIL.Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+        picture.save(file := BytesIO(), "png", compress_level=1)
+        return file.getvalue()
 
-def first_metric(columns: Iterable[str]) -> str | None:
-    bookkeeping = ("epoch", "loss", "regularization", "seconds")
-    return next((column for column in columns if column not in bookkeeping), None)
+
+@contextmanager
+def live_curves(history: list[Row], baselines: Row) -> Iterator[Callable[[Row], None]]:
+    """For `fit(live=True)`: gives a listener that draws in the running cell, if there is one."""
+    chart = Curves(baselines)
+    output = get_ipython() and display(Image(chart.frame(pd.DataFrame(history))), display_id=True)
+
+    def draw(*_: Row) -> None:
+        if output:
+            output.update(Image(chart.frame(pd.DataFrame(history))))
+
+    try:
+        yield throttled(draw)
+    finally:
+        draw()
 
 
 def curves(history: pd.DataFrame, metric: str | None = None, baseline: float | None = None) -> Plot:
     """A model's `history`. `baseline` is the metric's value for `model.baseline`."""
-    metric = metric or first_metric(history)
+    bookkeeping = ("epoch", "loss", "regularization", "seconds")
+    metric = metric or next((column for column in history if column not in bookkeeping), None)
     if (metric or baseline is not None) and metric not in history:
         raise ValueError(f"the history has no {metric or 'metric'}: fit with validation data")
-    return Curves(metric, baseline).show(history)
+    return Curves({metric: baseline} if metric else {}).show(history)
 
 
 def local_filters(weight: Any, filter: int = 0, channel: int = 0) -> Plot:
@@ -103,30 +136,4 @@ def local_filters(weight: Any, filter: int = 0, channel: int = 0) -> Plot:
     axes.locator_params(integer=True)
     axes.set_title(f"Filter {filter}, channel {channel}, at each position", loc="left")
     plot.colorbar(image, label="weight")
-    return plot
-
-
-def sweep_heatmap(
-    results: pd.DataFrame, x: str, y: str, value: str, baseline: float | None = None
-) -> Plot:
-    """One column of `wb.sweep`'s results over two settings, as a mean over any others."""
-    if missing := [name for name in (x, y, value) if name not in results]:
-        raise ValueError(f"the results have no column {missing[0]!r}, only {list(results)}")
-    grid = results.groupby([y, x], dropna=False)[value].mean().unstack()
-    cells = grid.to_numpy(float)
-    plot = Plot((2.4 + 0.8 * grid.shape[1], 1.3 + 0.55 * grid.shape[0]), layout="constrained")
-    axes = plot.subplots()
-    image = axes.imshow(cells, "viridis", aspect="auto", origin="lower")
-    if baseline is not None:
-        low, high = image.get_clim()
-        image.set_clim(min(low, baseline), max(high, baseline))
-        axes.set_title(f"Popularity scores {baseline:.3f}", loc="left", fontsize="medium")
-    plot.colorbar(image, label=plain(value))
-    for (row, column), cell in np.ndenumerate(cells):
-        text = "failed" if np.isnan(cell) else f"{cell:#.3g}"
-        color = "white" if cell < np.mean(image.get_clim()) else "black"
-        axes.text(column, row, text, color=color, ha="center", va="center")
-    axes.set_xticks(range(grid.shape[1]), map(plain, grid.columns))
-    axes.set_yticks(range(grid.shape[0]), map(plain, grid.index))
-    axes.set(xlabel=plain(x), ylabel=plain(y))
     return plot

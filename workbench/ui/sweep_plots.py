@@ -1,0 +1,61 @@
+"""Pictures of a sweep's results."""
+
+from itertools import cycle
+
+import numpy as np
+import pandas as pd
+
+from workbench.ui.figures import COLORS, Plot, plain
+
+
+def sweep_curves(results: pd.DataFrame, x: str, value: str, by: str | None = None) -> Plot:
+    """A column of `wb.sweep`'s results over a setting, as a mean over any others.
+
+    Each value of the setting `by` gets a curve. Settings that failed leave a gap.
+    """
+    curves = _means(results, value, x, by).unstack() if by else _means(results, value, x).to_frame()
+    if not pd.api.types.is_numeric_dtype(results[x]):  # keep the grid's order: "2%" before "10%"
+        curves = curves.reindex(pd.Index(results[x].unique()))
+    plot = Plot((6.0 if by else 5.0, 3.0), layout="constrained")
+    axes = plot.subplots()
+    styles = zip(curves, cycle(COLORS), cycle("osD^v"))
+    lines = [
+        axes.plot(curves[c].to_numpy(float), color=color, marker=m)[0] for c, color, m in styles
+    ]
+    ticks = range(0, len(curves), len(curves) // 10 + 1)
+    axes.set_xticks(ticks, [plain(curves.index[tick]) for tick in ticks])
+    axes.set(xlabel=plain(x), ylabel=plain(value))
+    axes.spines[["top", "right"]].set_visible(False)
+    if by:
+        plot.legend(lines, map(plain, curves), title=plain(by), loc="outside right upper")
+    return plot
+
+
+def sweep_heatmap(
+    results: pd.DataFrame, x: str, y: str, value: str, baseline: float | None = None
+) -> Plot:
+    """One column of `wb.sweep`'s results over two settings, as a mean over any others."""
+    grid = _means(results, value, y, x).unstack()
+    cells = grid.to_numpy(float)
+    plot = Plot((2.4 + 0.8 * grid.shape[1], 1.3 + 0.55 * grid.shape[0]), layout="constrained")
+    axes = plot.subplots()
+    image = axes.imshow(cells, "viridis", aspect="auto", origin="lower")
+    if baseline is not None:
+        low, high = image.get_clim()
+        image.set_clim(min(low, baseline), max(high, baseline))
+        axes.set_title(f"Popularity scores {baseline:.3f}", loc="left", fontsize="medium")
+    plot.colorbar(image, label=plain(value))
+    for (row, column), cell in np.ndenumerate(cells):
+        text = "failed" if np.isnan(cell) else f"{cell:#.3g}"
+        color = "white" if cell < np.mean(image.get_clim()) else "black"
+        axes.text(column, row, text, color=color, ha="center", va="center")
+    axes.set_xticks(range(grid.shape[1]), map(plain, grid.columns))
+    axes.set_yticks(range(grid.shape[0]), map(plain, grid.index))
+    axes.set(xlabel=plain(x), ylabel=plain(y))
+    return plot
+
+
+def _means(results: pd.DataFrame, value: str, *settings: str) -> pd.Series:
+    if missing := [name for name in (*settings, value) if name not in results]:
+        raise ValueError(f"the results have no column {missing[0]!r}, only {list(results)}")
+    return results.groupby(list(settings), dropna=False)[value].mean()
