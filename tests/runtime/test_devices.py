@@ -52,7 +52,7 @@ def machine(monkeypatch):
 
     monkeypatch.delenv("WORKBENCH_DEVICE", raising=False)
     monkeypatch.setitem(sys.modules, "pycuda.driver", None)
-    monkeypatch.setattr(selection, "_gpus", {})
+    monkeypatch.setattr(selection, "opened", {})
     for name in ("_cards", "_default_device"):
         monkeypatch.setattr(selection, name, getattr(selection, name).__wrapped__)
     return install

@@ -24,7 +24,7 @@ _INSTALL = (
 )
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _CPU = Cpu()
-_gpus: dict[int, Gpu] = {}
+opened: dict[int, Gpu] = {}
 _opening = threading.Lock()
 
 
@@ -53,12 +53,12 @@ def parse_device(spec: str | None) -> int | str | None:
 
 
 def open_gpu(index: int) -> Gpu:
-    if index not in _gpus:
+    if index not in opened:
         with _opening:
-            if index not in _gpus:
+            if index not in opened:
                 _check_card(index)
-                _gpus[index] = Gpu(index)
-    return _gpus[index]
+                opened[index] = Gpu(index)
+    return opened[index]
 
 
 def devices() -> "pd.DataFrame":
