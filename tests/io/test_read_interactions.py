@@ -4,13 +4,12 @@ import pytest
 
 import workbench as wb
 
-pytest.importorskip("pyarrow")
-
 ROWS = "10,5,4.5,99\n2,31,2.5,98\n2,5,4,97\n2,31,5,96\n7,8,1,95\n"
 CSV = "userId,movieId,rating,timestamp\n" + ROWS
 FILES = {
     "ratings.csv": CSV,
     "u.data": ROWS.replace(",", "\t"),
+    "trailing.data": ROWS.replace("\n", ",\n"),
     "ratings.dat": ROWS.replace(",", "::"),
     "dsstne.txt": "10\t5,4.5:\n\n2\t31,2.5::5,4\n7\t8,1\n2\t31,5\n",
     "windows.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
@@ -55,6 +54,7 @@ def test_filters_apply_after_merging_and_drop_unused_ids(read):
 def test_ids_that_are_not_plain_numbers_stay_text(read):
     data = read('user,item\nNA,007\n"Zoë, B",7\nNA,1.10\nNA,1.1\n')
     assert pairs(data) == [("NA", "007"), ("NA", "1.1"), ("NA", "1.10"), ("Zoë, B", "7")]
+    assert pairs(read("user,item\nZo\u00eb,1\nZoe\u0308,2\n")) == [("Zoë", 1), ("Zoë", 2)]
     assert pairs(read(f"user,item\n{2**63 - 1},{2**64}\n,\n")) == [(2**63 - 1, str(2**64))]
 
 
@@ -90,6 +90,8 @@ def test_dsstne_lines_without_a_tab_are_reported(read):
         (CSV + "Total,80,17,0\n", {}, "'Total', which looks like a total"),
         (CSV.replace("\n7,", "\nNULL,"), {}, "'NULL', which looks like"),
         ("user,item\n1,9.78044E+12\n", {}, "rounded by a spreadsheet"),
+        ("user;item\n1;2\n1.000;3\n", {}, "'1.000'; export it with no thousands separator"),
+        ("0,1,2\n7,8,5\n", {}, "if row 1 is data, pass user=0, item=1"),
         ("0,1,0,1,1\n1,0,0,0,1\n", {}, "no user column"),
         ("u1\tGodfather, The\nu2\tAlien: Covenant\n", {}, "no user column"),
         (CSV + "1,2\n", {}, "Expected 4 columns, got 2"),

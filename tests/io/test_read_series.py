@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -94,7 +96,7 @@ def test_overrides(read):
     check(read("a.csv", WIDE, labels="ID", ids=None), labels=["007", "7", "10"])
     check(read("a.csv", WIDE, labels=None, ids=None, columns=["t2", 2]), VALUES[:, [2, 0]])
     check(read("a.csv", lines("{values}"), transpose=True), VALUES.T, ids=[0, 1, 2])
-    check(read("a.csv", "0,1,2\n3,4,5\n", header=False), [[0, 1, 2], [3, 4, 5]])
+    check(read("a.csv", "0,1,2\n3,4,5\n", header=False, labels=None), [[0, 1, 2], [3, 4, 5]])
 
 
 @pytest.mark.parametrize(
@@ -145,6 +147,7 @@ def test_sensor_export_has_a_series_per_column(read, start):
 
 def test_a_single_column_is_one_series(read):
     check(read("a.csv", "0.5\n1.5\n2\n"), [[0.5, 1.5, 2]], ids=[0])
+    check(read("a.csv", 'kg\n0.5\n""\n\n2\n'), [[0.5, np.nan, 2]], ids=["kg"])
 
 
 @pytest.mark.parametrize(
@@ -164,7 +167,7 @@ def test_unnamed_columns_that_stand_out_by_their_numbers(read):
         return read("a.csv", pd.DataFrame(np.c_[columns]).to_csv(header=False, index=False))
 
     check(read_table(rows, [0, 1, 1] * 2), rows, labels=[0, 1, 1] * 2)
-    check(read_table(range(101, 107), rows * 8), rows * 8, ids=[*range(101, 107)])
+    check(read_table(range(101, 107), rows), rows, ids=[*range(101, 107)])
     check(read_table(np.arange(6) / 100, rows), rows.T, ids=[1, 2, 3])
     check(read_table(np.zeros(6), rows), np.c_[np.zeros(6), rows])
 
@@ -194,10 +197,33 @@ def test_whole_labels_beside_whole_values_must_be_named(read, values, classes):
 
 
 @pytest.mark.parametrize("values", [counts(1000), counts(20, 500) + 10, counts(256, 1500)])
-def test_plain_whole_numbers_are_samples(read, values):
-    check(read("a.csv", bare(values)), values)
-    with pytest.raises(ValueError, match="column 0 may hold labels, ids or samples"):
-        read("a.txt", bare(values))  # where UCR files have their labels
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_labels_may_be_spread_like_the_samples(read, name, values):
+    with pytest.raises(ValueError, match="may hold labels, ids or samples"):
+        read(name, bare(values))
+    check(read(name, bare(values), labels=None), values)
+    check(read(name, bare(values), labels=0), values[:, 1:], values[:, 0].tolist())
+
+
+@pytest.mark.parametrize("gap", ["NaN", "?", ""])
+@pytest.mark.parametrize("name", ["ucr.tsv", "bare.csv", "unusual.csv"])
+def test_a_missing_label_is_an_error(read, name, gap):
+    content = re.sub(r"(?m)^2\b", gap, LABELLED[name])
+    with pytest.raises(ValueError, match=r"empty in data row 2|looks like .* a gap"):
+        read(name, content)
+
+
+@pytest.mark.parametrize("names", [["x", "y", "z"], ["acc1", "acc2", "acc3"]])
+def test_channels_with_no_time_column(read, names):
+    cube = np.random.default_rng(0).normal(size=(2, 3, 10)).round(3)
+    steps = pd.DataFrame(np.hstack(cube).T, columns=names)
+    long = steps.assign(id=np.repeat(["a", "b"], 10)).to_csv(index=False)
+    for content in (long, steps.to_csv(), steps.to_csv(index=False), bare(steps)):
+        with pytest.raises(ValueError, match="transpose=True or False"):
+            read("a.csv", content)
+        assert read("a.csv", content, transpose=False).values.shape == (20, 3)
+    check(read("a.csv", long, transpose=True, dtype="f8"), cube, ids=["a", "b"])
+    check(read("a.csv", steps.to_csv(), transpose=True, dtype="f8"), np.hstack(cube), ids=names)
 
 
 @pytest.mark.parametrize(
@@ -235,8 +261,6 @@ def test_totals_and_repeated_headers_are_not_samples(read):
 
 
 def test_parquet(tmp_path):
-    pytest.importorskip("pyarrow")
-
     def read(frame):
         frame.to_parquet(tmp_path / "a.parquet")
         return wb.read_series(tmp_path / "a.parquet")
@@ -279,7 +303,7 @@ def test_numpy(tmp_path):
     [("0.1", "f4"), ("16777217", "f8"), ("101325.001", "f8"), ("1e60", "f8"), ("1e-60", "f8")],
 )
 def test_float32_only_where_no_digit_is_lost(read, number, dtype):
-    series = read("a.csv", f"0.5,{number}\n1.5,2\n")
+    series = read("a.csv", f"0.5,{number}\n1.5,2.5\n")
     assert series.values.dtype == dtype
     assert series.values[0, 1] == np.dtype(dtype).type(number)
 
@@ -296,6 +320,8 @@ def test_float32_only_where_no_digit_is_lost(read, number, dtype):
         ("a.csv", WIDE.replace("-1.25", "#DIV/0!"), "column 't1' holds '#DIV/0!'"),
         ("a.tsv", LABELLED["ucr.tsv"].replace("0.5", "oops"), "column 1 holds 'oops'"),
         ("a.csv", 't0;t1\n"1.234,5";2,5\n', "'1.234,5', which is not a number"),
+        ("a.csv", "t0;t1\n1.234;7\n980;2.500\n", "'1.234', which is not a number"),
+        ("a.npz", "PK\x03\x04", "a.npz: File is not a zip"),
         ("a.csv", "time,a\n1,2.5\n2,3.5\nTotal,6\n", "'Total', which is no time"),
         ("a.csv", "id,time,value\na,1,2\na,2,3\nTotal,3,5\n", "'Total', which looks like a total"),
         ("a.csv", "id,a,b\n1,2,3\n2,4,5\nMean,3,4\n", "'Mean', which looks like a total"),

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from pyarrow import compute, csv
 from scipy import sparse
 
 from workbench.io import text
@@ -39,7 +41,7 @@ def read_interactions(
     """
     choices: Choices = {"user": user, "item": item}
     if min_rating is not None:
-        choices["rating"] = rating
+        choices["rating"], min_rating = rating, float(min_rating)
     if isinstance(source, pd.DataFrame):
         return _collect(_select(source, choices), min_rating, min_per_user)
     path = Path(source).expanduser()
@@ -88,8 +90,10 @@ def _read_text(path: Path, choices: Choices) -> tuple[pd.DataFrame, str]:
     elif named or layout.starts_with_names or any(isinstance(choice, str) for choice in chosen):
         table = _read_columns(path, layout, _find_columns(first, choices), header=True)
     else:
-        # MovieLens's order is assumed for numbers only: a first row of words may be a header.
-        usual = all(map(text.is_number, first[:2])) and (len(first) <= 4 or chosen)
+        # MovieLens's order is assumed for numbers only: words, or 0, 1, 2, may be a header.
+        usual = all(map(text.is_number, first[:2])) and (not any(first[4:]) or chosen)
+        if first[:3] == ["0", "1", "2"] and not chosen:
+            raise ValueError('if row 1 is data, pass user=0, item=1; if names, user="0", item="1"')
         names = list(NAMES) + first[3:] if usual else first
         table = _read_columns(path, layout, _find_columns(names[: len(first)], choices))
 
@@ -102,10 +106,7 @@ def _read_text(path: Path, choices: Choices) -> tuple[pd.DataFrame, str]:
 
 def _read_columns(
     path: Path, layout: text.Layout, columns: dict[str, int], header: bool = False
-) -> Any:
-    import pyarrow as pa
-    from pyarrow import csv
-
+) -> pa.Table:
     step = 2 if layout.separator == "::" else 1  # read as ":", with empty columns between
     names = [str(position) for position in range(step * (len(layout.rows[0]) - 1) + 1)]
     for role, position in columns.items():
@@ -127,11 +128,8 @@ def _read_columns(
     )
 
 
-def _read_dsstne(path: Path) -> Any:
+def _read_dsstne(path: Path) -> pa.Table:
     """One user a line: user<TAB>item[,value]:item[,value]..."""
-    import pyarrow as pa
-    from pyarrow import compute
-
     users, lists = [], []
     with path.open(encoding=text.ENCODING) as file:
         for number, line in enumerate(file, 1):

@@ -81,7 +81,8 @@ def _read_delimited(path: Path, header: bool | None) -> Table:
         with path.open(encoding=text.ENCODING) as file:
             body = islice(file, layout.skipped + header, None)
             for row in text.split(body, layout.separator, strict=True):
-                if any(row) and row != names:  # joined files repeat their header
+                is_gap = row == [""] and len(layout.rows[0]) == 1  # as pandas writes one
+                if (any(row) or is_gap) and row != names:  # joined files repeat their header
                     yield row
 
     widths = list(map(len, rows()))  # rows may be ragged

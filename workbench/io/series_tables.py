@@ -22,6 +22,9 @@ ROLE_NAMES = {
     "ids": r"(series|sample|unique|item|case)?(id|name)|series|sample|" + "|".join(INDEX_NAMES),
     "time": r"(time|date|datetime|timestamp)(s|ms|sec|utc)?|t|ds|(time)?step|year|month|week|day",
 }
+MAY_BE_LONG = (
+    "this may be a long table, with a row per time step; name its columns (such as ids=0, time=1)"
+)
 
 
 @dataclass(eq=False)
@@ -45,7 +48,8 @@ class Column:
         if re.match(r"\d+[-/.]\d+[-/.]\d+|\d+:\d\d", str(self.cells[0])):
             return "dates"
         with suppress(ValueError):
-            return "whole" if (self.numbers == self.numbers.round()).all() else "numbers"
+            whole, gaps = self.numbers == self.numbers.round(), np.isnan(self.numbers)
+            return "whole" if (whole | gaps).all() and whole.mean() >= 0.5 else "numbers"
         return "numbers" if any(map(text.is_number, {*self.cells} - text.GAPS)) else "words"
 
     @cached_property
@@ -53,7 +57,7 @@ class Column:
         return len({*self.cells})
 
     def counts_up(self) -> bool:
-        steps = np.diff(self.numbers)
+        steps = np.diff(self.numbers if self.kind in ("whole", "numbers") else [])
         return len(steps) > 2 and steps[0] > 0 and np.allclose(steps, steps[0], rtol=0.01)
 
     def tags(self, labels: bool = False) -> np.ndarray:
@@ -93,7 +97,7 @@ def to_series(
         rows = zip(*(column.cells for column in samples))
         values, lengths = pad([[c for cell in row for c in _channels(cell)] for row in rows])
         shape = "a series per row"
-    elif ids is not None and roles["ids"].distinct < len(ids) and (time or len(samples) == 1):
+    elif ids is not None and len({*ids}) < len(ids) and (time or transpose or len(samples) == 1):
         groups = _steps_of_each(ids, time)
         if labels is not None and any(len({*labels[rows]}) > 1 for rows in groups):
             raise ValueError("the label changes within a series; pass labels=None if it is a value")
@@ -191,18 +195,15 @@ def _refuse_doubts(
         keys = [c for c in table[:4] if c.kind in ("whole", "words") and len(samples) > 1]
         lone = nameless and roles and len(samples) == 1 and {*choices.values()} == {"auto"}
         if lone or any(_is_long(key, time, len(table) <= 8) for key in keys for time in times):
-            raise ValueError(
-                "this may be a long table, with a row per time step; name its columns (such as "
-                "ids=0, time=1), or pass time=None if each row is a series"
-            )
-    if nameless and choices["labels"] == "auto" and len(samples) > 1:
-        doubts = [end[0] for end in (samples, samples[::-1]) if _stands_out(*end[:3])]
+            raise ValueError(f"{MAY_BE_LONG}, or pass time=None if each row is a series")
+    if nameless and choices["labels"] == "auto" and len(samples) > 1 < len(table[0].cells):
+        doubts = [c for c in (samples[0], samples[-1]) if c.kind == "whole" and c.numbers.any()]
         if label := roles.get("labels"):  # as in a UCR file, unless it is like the samples
-            alike = label.kind == samples[0].kind and not _stands_out(label, *samples[:2])
-            doubts = [label] if alike else []
+            doubts = [label] if _passes_for(label, samples[0]) else []
         if doubts:
-            options = f"labels={doubts[0].name!r}, ids={doubts[0].name!r} or labels=None"
-            raise ValueError(f"{doubts[0]} may hold labels, ids or samples; pass {options}")
+            doubt = min(doubts, key=lambda column: column.distinct)
+            options = f"labels={doubt.name!r}, ids={doubt.name!r} or labels=None"
+            raise ValueError(f"{doubt} may hold labels, ids or samples; pass {options}")
 
 
 def _is_long(ids: Column, time: Column, narrow: bool) -> bool:
@@ -215,15 +216,14 @@ def _is_long(ids: Column, time: Column, narrow: bool) -> bool:
     return (is_grid and len({*zip(ids.cells, time.cells)}) == rows) or (narrow and rises)
 
 
-def _stands_out(end: Column, *inner: Column) -> bool:
-    """Whether whole numbers look like class numbers, or unlike the columns next to them."""
-    if end.kind != "whole" or not end.numbers.any() or len(end.cells) == 1:
+def _passes_for(label: Column, sample: Column) -> bool:
+    """Whether both hold whole numbers, and the first's are no class numbers and vary as much."""
+    if not label.kind == sample.kind == "whole":
         return False
-    jump, usual = (np.abs(c.numbers - inner[0].numbers).mean() for c in (end, inner[-1]))
-    largest, repeats = end.numbers.max(), end.distinct < len(end.cells)
-    alike = inner[0].kind == "whole" and 0.5 < end.distinct / inner[0].distinct < 2
-    is_code = end.numbers.min() >= -1 and largest <= min(max(end.distinct, 10 * repeats), 100)
-    return is_code or (repeats and not alike) or (len(inner) > 1 and jump > 4 * usual)
+    repeats = label.distinct < len(label.cells)
+    most = min(max(label.distinct, 10 * repeats), 100)
+    is_code = label.numbers.min() >= -1 and label.numbers.max() <= most
+    return not is_code and (not repeats or 0.5 < label.distinct / sample.distinct < 2)
 
 
 def _not_samples(free: list[Column], has_time: bool) -> list[Column]:
@@ -248,7 +248,11 @@ def _numbered(columns: list[Column]) -> set[Column]:
 def _runs_down(roles: dict[str, Column], samples: list[Column]) -> bool:
     """Whether each column is a series, as in a sensor's export."""
     if "time" not in roles:
-        return len(samples) == 1 and "labels" not in roles
+        if len(samples) == 1 and "labels" not in roles:
+            return True
+        if _may_be_channels(samples, roles.get("ids")):
+            raise ValueError(f"{MAY_BE_LONG}, or say if time runs down: transpose=True or False")
+        return False
     time = roles["time"]
     tagged = len(roles) > 1
     if tagged and _numbered(samples):
@@ -259,6 +263,16 @@ def _runs_down(roles: dict[str, Column], samples: list[Column]) -> bool:
             "each row (transpose=False), or the rows that share a value of the column ids="
         )
     return True
+
+
+def _may_be_channels(samples: list[Column], ids: Column | None) -> bool:
+    """Whether the columns are few or named like sensors, with too many rows for a series each."""
+    stem, rows = re.sub(r"\d", "", str(samples[0].name)), len(samples[0].cells)
+    if role_named(stem) == "time" or (len(samples) >= 10 and (not stem or _numbered(samples))):
+        return False
+    if ids is None or (ids.counts_up() and text.simplify(ids.name) != "id"):  # the rows' numbers
+        return rows > 2 * len(samples)
+    return rows >= 2 * ids.distinct
 
 
 def _channels(cell: Sequence) -> list[np.ndarray]:

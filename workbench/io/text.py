@@ -3,6 +3,7 @@
 import csv
 import re
 import statistics
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
@@ -21,6 +23,7 @@ NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[-+]?[iI]nf|NaN|
 PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+(e[-+]\d\d)?)?")
 TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
 ROUNDED = re.compile(r"\d([.,]\d+)?E\+[1-9]\d")  # what Excel makes of a long id
+THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([.,\s]\d{3})+")
 # "1,234" might be a thousand, so it is no evidence either way.
 DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+([eE][-+]?\d+)?")
 
@@ -66,7 +69,15 @@ def find_layout(path: Path) -> Layout:
     )
     table = [rows[number] for number in filled if number >= start]
     commas = any(DECIMAL_COMMA.fullmatch(cell) for row in table for cell in row)
+    commas |= separator != "," and _has_thousands_points(table)
     return Layout(separator, "," if commas else ".", start, table)
+
+
+def _has_thousands_points(rows: list[list[str]]) -> bool:
+    """Whether all points are like that of 1.234, and share a column with the likes of 980."""
+    pointed = {cell for row in rows for cell in row if "." in cell and is_number(cell)}
+    mixed = (pointed & {*cells} and any(map(str.isdigit, cells[1:])) for cells in zip(*rows))
+    return all(map(THOUSANDS.fullmatch, pointed)) and any(mixed)
 
 
 def split(lines: Iterable[str], separator: str, strict: bool = False) -> Iterator[list[str]]:
@@ -118,7 +129,9 @@ def to_numbers(cells: Collection[Any], where: str, decimal: str = ".") -> np.nda
 
 def to_ids(cells: Iterable[str], where: str, labels: bool = False) -> np.ndarray:
     """Distinct cells, in order of appearance, as numbers if all plainly are, else as text."""
-    texts = [cell.strip() for cell in cells]
+    texts = [unicodedata.normalize("NFC", cell.strip()) for cell in cells]
+    if any(map(str.isdigit, texts)) and (marked := next(filter(THOUSANDS.fullmatch, texts), None)):
+        raise ValueError(f"{where} holds {marked!r}; export it with no thousands separator")
     words = [text for text in texts if not PLAIN_NUMBER.fullmatch(text)]
     if not words:
         numbers = [Decimal(text) for text in texts]
@@ -126,7 +139,8 @@ def to_ids(cells: Iterable[str], where: str, labels: bool = False) -> np.ndarray
             return np.array([int(number) for number in numbers], np.int64)
         return np.array(texts, np.float64 if labels else object)
     is_lone = len(words) == 1 < len(texts) - 1 and not re.search(r"\d", words[0])
-    if TOTAL.fullmatch(words[-1]) or (is_lone and not labels):
+    is_gap = GAPS.issuperset(words) and labels
+    if TOTAL.fullmatch(words[-1]) or (is_lone and not labels) or is_gap:
         raise ValueError(
             f"{where} holds {words[-1]!r}, which looks like a total, a heading or a gap; "
             "remove that row, or rename it"
@@ -143,5 +157,5 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except UnicodeDecodeError as error:
         raise ValueError(f"{path.name} is not UTF-8 text; unpack it, or save it as such") from error
-    except (ValueError, EOFError, csv.Error) as error:
+    except (ValueError, EOFError, BadZipFile, csv.Error) as error:
         raise ValueError(f"{path.name}: {error}") from error
