@@ -118,7 +118,7 @@ __device__ inline Cell sweep(const Table& table, bool wanted, Scales scales) {
       from_above[w] = first + w == 0 ? 0 : FAR;
       UNROLL for (int c = 0; c < CHANNELS; ++c) samples[c][w] = sample_of_y(c, w);
     }
-    if (top > 0) from_above[0] = from_edge(top - 1);
+    if (top > 0) from_above[0] = lesser(from_edge(top - 1), FAR);
     Cell next_edge = from_edge(top);
     Sample next_x = x.at(0, min(top, x.length - 1));
     sync_pair();  // the edge's first cells are read before this strip writes over them
@@ -149,12 +149,12 @@ __device__ inline Cell sweep(const Table& table, bool wanted, Scales scales) {
         const Cell cheapest = lesser(from_above[w], left);
         const Sample d = difference(0, w), cost = CHANNELS == 1 ? d * d : costs[w];
         Cell cell;
-        if constexpr (FIXED)  // the conversion saturates, so the sum cannot wrap
-          cell = min(cheapest + __float2int_rn(cost * scales.cost), FAR);
+        if constexpr (FIXED)  // the conversion saturates and from_above stops at FAR: no wrapping
+          cell = cheapest + __float2int_rn(cost * scales.cost);
         else
           cell = CHANNELS == 1 ? fma(d, d, Sample(cheapest)) : cost + cheapest;
         if (BANDED && !(in_band >> w & 1)) cell = FAR;
-        from_above[w] = lesser(cell, left);
+        from_above[w] = FIXED ? lesser(lesser(cell, left), FAR) : lesser(cell, left);
         left = cell;
       }
       if (writes_edge) table.edge[i * table.edge_stride] = left;

@@ -8,6 +8,9 @@
 #pragma once
 #include "geometry.cuh"
 
+// Through a shuffle, so that the compiler knows that all lanes branch alike on it.
+__device__ inline unsigned warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
 // A lane's place in the fragments of a tensor-core product.
 __device__ inline int lane_row() { return lane_id() / 4; }
 __device__ inline int lane_step() { return lane_id() % 4; }
@@ -28,12 +31,13 @@ struct Fragments {
   }
 };
 
-// sums += a b, in tiles of 16 x 8, over steps of 8. Three products give float32's accuracy; they
-// are added up by the ordinary units, because the tensor cores' rounding down would build up.
+// sums += a b, in tiles of 16 x 8, over steps of 8. Three products give float32's accuracy. Tensor
+// cores round down, which builds up: so in float32, or if the sum is LONG, ordinary units keep it.
 template <int M, int N, int STEPS>
 __device__ inline void add_product(float (&sums)[M][N][4], const Fragments<M, STEPS, 4>& a,
                                    const Fragments<N, STEPS, 2>& b) {
 #ifdef HAS_TF32
+  constexpr bool DIRECT = MIXED && !LONG;
   UNROLL for (int n = 0; n < N; ++n)
     UNROLL for (int m = 0; m < M; ++m) {
       float product[4] = {};
@@ -42,8 +46,8 @@ __device__ inline void add_product(float (&sums)[M][N][4], const Fragments<M, ST
         warp_mma_tf32(product, a.high[m][s], b.low[n][s]);
       }
       UNROLL for (int s = 0; s < STEPS; ++s)
-        warp_mma_tf32(MIXED ? sums[m][n] : product, a.high[m][s], b.high[n][s]);
-      UNROLL for (int i = 0; i < 4 && !MIXED; ++i) sums[m][n][i] += product[i];
+        warp_mma_tf32(DIRECT ? sums[m][n] : product, a.high[m][s], b.high[n][s]);
+      UNROLL for (int i = 0; i < 4 && !DIRECT; ++i) sums[m][n][i] += product[i];
     }
 #else
   DO_NOT_UNROLL for (int t = 0; t < 4; ++t)
@@ -83,17 +87,18 @@ __device__ inline void copy_floats(float* to, const float* from, bool valid) {
 }
 
 // Copies COLUMNS images, from `image` on, of LINES packed lines. source(line) is the line's number
-// in the array, or -1 for zeros, and target(line, column) is where it goes.
-template <int LINES, int COLUMNS, typename Source, typename Target>
-__device__ inline void copy_lines(const float* packed, int pitch, int image, Source source,
-                                  Target target) {
+// in the array, or -1 for zeros.
+template <int LINES, int PITCH, int COLUMNS, typename Source>
+__device__ inline void copy_lines(float* stage, const float* packed, int pitch, int image,
+                                  Source source) {
   constexpr int AT_ONCE = COLUMNS < 32 ? COLUMNS : 32, LANES = AT_ONCE / BATCH_UNIT;
   share_out<LINES * LANES>([&](unsigned item) {
     const int line = item / LANES, column = item % LANES * BATCH_UNIT, number = source(line);
     const float* const from = packed + int64(number) * pitch + (image + column);
+    float* const to = stage + (line * PITCH + column);
+    const int room = number < 0 ? 0 : pitch - image - column;
     UNROLL for (int more = 0; more < COLUMNS; more += AT_ONCE)
-      copy_floats<BATCH_UNIT>(target(line, column + more), from + more,
-                              number >= 0 & image + column + more < pitch);
+      copy_floats<BATCH_UNIT>(to + more, from + more, more < room);
   });
 }
 
@@ -110,9 +115,10 @@ __device__ inline void copy_weights(float* stage, const float* weights, int filt
     const Column place = column(item % COLUMNS);
     const int row = item / COLUMNS;
     const float* const from = weights + int64(filter + row) * FAN_IN + place.from;
+    float* const to = stage + (row * PITCH + place.to);
     UNROLL for (int more = 0; more < ROWS; more += GROUPS)
       if (more + GROUPS <= ROWS || row + more < ROWS)
-        copy_floats<UNIT>(stage + (row + more) * PITCH + place.to, from + int64(more) * FAN_IN,
+        copy_floats<UNIT>(to + more * PITCH, from + int64(more) * FAN_IN,
                           place.valid & (FILTERS % ROWS == 0 || filter + row + more < FILTERS));
   });
 }

@@ -14,7 +14,7 @@ constexpr int STEPS = 2;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     local_forward(const float* x, const float* weights, int pitch, int turns, float* out) {
-  Digits block{blockIdx.x}, warp{threadIdx.x / 32};
+  Digits block{blockIdx.x}, warp{warp_id()};
   const int image = block.take(ceil_div(pitch, WIDTH)) * WIDTH;
   const int filter = block.take(ceil_div(FILTERS, HEIGHT)) * HEIGHT;
   const int across = block.take(ceil_div(Across::OUTPUTS, STRIP)) * STRIP, down = block.rest;
@@ -31,9 +31,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
           const int k = unit * WEIGHT_UNIT;
           return Column{k, k, busy && k < FAN_IN - inputs.start};
         });
-    copy_lines<Inputs::LINES, WIDTH>(
-        x, pitch, image, [&](int line) { return inputs.source(line); },
-        [&](int line, int column) { return stage + WEIGHT_FLOATS + line * INPUT_PITCH + column; });
+    copy_lines<Inputs::LINES, INPUT_PITCH, WIDTH>(stage + WEIGHT_FLOATS, x, pitch, image,
+                                                  [&](int line) { return inputs.source(line); });
   };
 
   float sums[TILES_F][TILES_B][4] = {};

@@ -57,13 +57,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       [&](unsigned n, unsigned v) {
         const bool real = n < batch & v < outputs;
         const float* const first = sums + int64(v) * pitch + n;
-        float sum = real && biases ? biases[run == 1 ? v : v / run] : 0;
+        float sum = 0;
         UNROLL for (int split = 0; split < SPLITS; ++split)
           sum += real ? first[int64(split) * outputs * pitch] : 0;
         return sum;
       },
       [&](unsigned n, unsigned v, float z) {
-        if (n < batch & v < outputs) y[n * outputs + v] = activate(z);
+        const float bias = biases && v < outputs ? __ldg(biases + v / run) : 0;
+        if (n < batch & v < outputs) y[n * outputs + v] = activate(z + bias);
       });
 }
 

@@ -1,7 +1,7 @@
 // The gradients of a local layer's weights and biases (see local.cuh).
 //
 // A block takes STRIP neighbouring positions, with WARPS_F x WARPS_K warps for each. A warp holds
-// TILES_F x TILES_K tiles of 16 filters x 8 inputs. Images come DEPTH at a time, and with SHARED
+// TILES_F x TILES_K tiles of 16 filters x 8 inputs. Images come 16 at a time, and with SHARED
 // weights the sum runs on through every position. blockIdx.y splits a sum that is too long for so
 // few tiles; each split then writes a copy of its own.
 #include "local.cuh"
@@ -11,15 +11,15 @@ static_assert(!SHARED || STRIP == 1);
 
 using Inputs = Patches<WIDTH, STRIP>;
 
-// A stage is planes of 16 images, each with G's lines and then the patches'.
-constexpr int GRADIENT_LINES = STRIP * HEIGHT, PLANE = ((GRADIENT_LINES + Inputs::LINES) | 1) * 16;
+// A stage holds G's lines and then the patches'.
+constexpr int DEPTH = 16, GRADIENT_LINES = STRIP * HEIGHT;
 constexpr int64 WEIGHTS = int64(SHARED ? 1 : POSITIONS) * FILTERS * FAN_IN;
 constexpr int BIASES = SHARED ? FILTERS : OUTPUTS;
 
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     local_weights(const float* x, const float* g, int pitch, int turns, float* weights,
                   int add_to_weights, float* biases, int add_to_biases) {
-  Digits block{blockIdx.x}, warp{threadIdx.x / 32};
+  Digits block{blockIdx.x}, warp{warp_id()};
   const int start = block.take(ceil_div(FAN_IN, WIDTH)) * WIDTH;
   const int filter = block.take(ceil_div(FILTERS, HEIGHT)) * HEIGHT;
   const int across = block.take(ceil_div(Across::OUTPUTS, STRIP)) * STRIP, down = block.rest;
@@ -31,19 +31,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     Digits at{unsigned(turn)};
     const int image = (SHARED ? at.take(chunks) : turn) * DEPTH;
     const int j = SHARED ? at.take(Across::OUTPUTS) : across, i = SHARED ? at.rest : down;
-    const auto into = [](float* lines) {
-      return [=](int line, int column) {
-        return lines + column / 16 * PLANE + 16 * line + column % 16;
-      };
-    };
     const auto gradient = [&](unsigned line) {
       const int f = filter + line % HEIGHT, column = j + line / HEIGHT;
       const bool real = f < FILTERS & column < Across::OUTPUTS;
       return real ? f * POSITIONS + i * Across::OUTPUTS + column : -1;
     };
     const auto input = [&](int line) { return Inputs{i, j, start}.source(line); };
-    copy_lines<GRADIENT_LINES, DEPTH>(g, pitch, image, gradient, into(stage));
-    copy_lines<Inputs::LINES, DEPTH>(x, pitch, image, input, into(stage + 16 * GRADIENT_LINES));
+    copy_lines<GRADIENT_LINES, DEPTH, DEPTH>(stage, g, pitch, image, gradient);
+    copy_lines<Inputs::LINES, DEPTH, DEPTH>(stage + DEPTH * GRADIENT_LINES, x, pitch, image, input);
   };
 
   // Each two tiles interleave their inputs, which leaves a lane with runs of four.
@@ -51,28 +46,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   const int own_input = left + lane_row() / 2 * 4 + lane_row() % 2;
   float sums[TILES_F][TILES_K][4] = {}, bias_sums[2 * TILES_F] = {};
   const auto use = [&](int, const float* stage) {
-    UNROLL for (int plane = 0; plane < DEPTH / 16; ++plane) {
-      const auto read = [&](int line) {
-        return reinterpret_cast<const Four*>(stage + plane * PLANE)[4 * line + lane_step()];
-      };
-      Fragments<TILES_F, 2, 4> a;
-      Fragments<TILES_K, 2, 2> b;
-      UNROLL for (int row = 0; row < 2 * TILES_F; ++row) {
-        const Four four = read(place * HEIGHT + top + 8 * row + lane_row());
-        UNROLL for (int i = 0; i < 4; ++i)
-          a.set<true>(row / 2, i / 2, i % 2 * 2 + row % 2, four.at[i]);
-        bias_sums[row] += (four.at[0] + four.at[1]) + (four.at[2] + four.at[3]);
-      }
-      UNROLL for (int n = 0; n < TILES_K; ++n) {
-        const Four four =
-            read(GRADIENT_LINES + inputs.line(place, own_input + n / 2 * 16 + n % 2 * 2));
-        UNROLL for (int i = 0; i < 4; ++i) b.set<true>(n, i / 2, i % 2, four.at[i]);
-      }
-      add_product(sums, a, b);
+    const auto read = [&](int line) {
+      return reinterpret_cast<const Four*>(stage)[4 * line + lane_step()];
+    };
+    Fragments<TILES_F, 2, 4> a;
+    Fragments<TILES_K, 2, 2> b;
+    UNROLL for (int row = 0; row < 2 * TILES_F; ++row) {
+      const Four four = read(place * HEIGHT + top + 8 * row + lane_row());
+      UNROLL for (int i = 0; i < 4; ++i)
+        a.set<true>(row / 2, i / 2, i % 2 * 2 + row % 2, four.at[i]);
+      bias_sums[row] += (four.at[0] + four.at[1]) + (four.at[2] + four.at[3]);
     }
+    UNROLL for (int n = 0; n < TILES_K; ++n) {
+      const Four four =
+          read(GRADIENT_LINES + inputs.line(place, own_input + n / 2 * 16 + n % 2 * 2));
+      UNROLL for (int i = 0; i < 4; ++i) b.set<true>(n, i / 2, i % 2, four.at[i]);
+    }
+    add_product(sums, a, b);
   };
   const int first = blockIdx.y * turns, all = chunks * (SHARED ? POSITIONS : 1);
-  pipeline<DEPTH / 16 * PLANE>(first, min(first + turns, all), copy, use);
+  constexpr int STAGE = DEPTH * (GRADIENT_LINES + Inputs::LINES);
+  pipeline<STAGE>(first, min(first + turns, all), copy, use);
 
   const int position = down * Across::OUTPUTS + across + place, k = start + left + 4 * lane_step();
   weights += blockIdx.y * WEIGHTS + position * POSITION_STRIDE + k;

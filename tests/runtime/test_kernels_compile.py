@@ -26,6 +26,7 @@ PASS = LAYOUT | {"STAGES": 2, "KEEPS_OWN": 1, "RESIDENT": 2, "MULTINOMIAL": 0, "
 WINDOWS = {"DOWN": "9,3,1,1,1,9", "ACROSS": "8,3,2,1,0,3", "CHANNELS": 3, "FILTERS": 5, "SHARED": 0}
 WINDOWS |= {"THREADS": 64}
 PRODUCT = WINDOWS | {"STAGES": 2, "RESIDENT": 1, "MIXED": 0, "BATCH_UNIT": 4, "WEIGHT_UNIT": 1}
+PRODUCT |= {"LONG": 0}
 
 
 def macros(tiling):
@@ -47,10 +48,10 @@ BUILDS = {
         PASS | {"MULTINOMIAL": 1, "CHUNKS": 2, "KEEPS_OWN": 0, "STAGES": 1},
     ],
     "local_forward.cu": [PRODUCT | macros(Forward(2, 1, 1, 1, 2, 16))],
-    "local_input.cu": [PRODUCT | macros(Input(2, 2, 2, 1, 1, 1, 1, 16)) | {"MIXED": 1}],
+    "local_input.cu": [PRODUCT | macros(Input(2, 2, 2, 1, 1, 1, 1, 32, 2)) | {"MIXED": 1}],
     "local_layout.cu": [{"IMAGES": 8, "ACTIVATION": "selu", "MIXED": 1, "SPLITS": 2}],
     "local_thin.cu": [WINDOWS | macros(Thin(64, 2, 1, 1, 1, 2, 2, 1)) | {"ACTIVATION": "stair"}],
-    "local_weights.cu": [PRODUCT | macros(Weights(1, 1, 1, 2, 2, 16)) | {"SHARED": 1}],
+    "local_weights.cu": [PRODUCT | macros(Weights(1, 1, 1, 2, 2)) | {"SHARED": 1}],
     "network.cu": [{"RULE": "ADAM"}],
     "output.cu": [PASS],
     "pairwise.cu": [

@@ -155,6 +155,7 @@ class _Plan:
             STAGES=choice.stages,
             RESIDENT=choice.resident,
             MIXED=self.mixed,
+            LONG=turns > 1024,
             BATCH_UNIT=self.batch_unit,
             WEIGHT_UNIT=self.weight_unit,
         )

@@ -15,6 +15,8 @@ from workbench.runtime.streams import ceil_div
 
 Tiling = Forward | Weights | Input
 
+_THIN_BYTES = 40 << 10  # of shared memory
+
 
 class Choice(NamedTuple):
     cycles: float
@@ -31,40 +33,54 @@ def shared_bytes(work: Work, stages: int, turns: float) -> int:
 def estimate(
     gpu: Gpu, kind: Any, layer: Geometry, pitch: int, mixed: bool, most_splits: int
 ) -> Iterator[Choice]:
-    for tiling in kind.choices(layer, pitch):
+    """Every way to launch one of the three products."""
+    weights = math.prod(layer.weight_shape)
+    for tiling in kind.choices(layer, pitch, mixed):
         work = tiling.work(layer, pitch)
-        registers = work.sums + (56 if mixed else 88)
-        most_resident = min(2048 // (registers * work.warps), 48 // work.warps)
-        if work.warps > 16 or registers > 232 or not most_resident:
-            continue
-        for stages in (2, 3, 4):
-            room = (gpu.shared_bytes + 1024) // (shared_bytes(work, stages, work.turns) + 1024)
-            resident = min(most_resident, room, 16)
-            if not resident or stages > max(work.turns, 2):
+        for stages in range(2, min(work.turns + 1, 5) + 1):
+            resident = _resident(gpu, work, stages, mixed)
+            if not resident:
                 break
             slots = gpu.multiprocessors * resident
-            fills = (
-                {waves * slots // work.blocks for waves in (1, 2, 3)}
-                if work.blocks < slots
-                else {1}
-            )
-            for splits in {max(1, min(n, most_splits, int(work.turns) // 2)) for n in {1, *fills}}:
-                cycles = _cycles(gpu, work, stages, splits, resident, mixed)
-                yield Choice(cycles, tiling, stages, splits, resident)
+            filling = [waves * slots // work.blocks for waves in (1, 2)] * (work.blocks < slots)
+            for splits in {max(1, min(n, most_splits, work.turns // 2)) for n in (1, *filling)}:
+                choice = Choice(0, tiling, stages, splits, resident)
+                yield choice._replace(cycles=_cycles(gpu, work, choice, weights, mixed))
 
 
-def _cycles(gpu: Gpu, work: Work, stages: int, splits: int, resident: int, mixed: bool) -> float:
-    turns = math.ceil(work.turns / splits)
-    queued = ceil_div(work.blocks * splits, gpu.multiprocessors)
-    together = min(queued, resident)
-    copying = (work.weight_floats + work.packed_floats) / 10
-    tensor = work.products * (1.7 if mixed else 5.5)
-    reading = work.reads + (work.weight_floats + work.packed_floats) / 32
-    busy = (copying**2 + tensor**2 + reading**2) ** 0.5
-    alone = 150 + (tensor + reading) * 4 / min(work.warps, 4)
-    turn = ((together * busy) ** 3 + alone**3 + (900 / (stages - 1)) ** 3) ** (1 / 3)
-    storing = work.sums * work.warps * 32 / 8 * (2 if splits > 1 else 1)
-    return ceil_div(queued, resident) * (turns * turn + 1500) + queued * storing
+def _resident(gpu: Gpu, work: Work, stages: int, mixed: bool) -> int:
+    """Blocks that fit on a multiprocessor with no registers spilt."""
+    addresses = (work.packed_floats + work.weight_floats / 2) / work.warps / 64
+    registers = work.sums + 44 + addresses + (0 if mixed else 44)
+    if work.warps > 16 or registers > 255:
+        return 0
+    warps = min(4 * (512 // (8 * math.ceil(registers / 8))), 32)
+    room = (gpu.shared_bytes + 1024) // (shared_bytes(work, stages, work.turns) + 1024)
+    return min(warps // work.warps, room, 16)
+
+
+def _cycles(gpu: Gpu, work: Work, choice: Choice, weights: int, mixed: bool) -> float:
+    """A soft maximum of the time that each resource of a multiprocessor is in use."""
+    queued = ceil_div(work.blocks * choice.splits, gpu.multiprocessors)
+    together = min(queued, choice.resident)
+    # Short blocks save time only where others are waiting to take their place.
+    turns = ceil_div(work.turns, choice.splits) * (
+        1 - (1 - work.fullness) * (1 - together / queued)
+    )
+
+    tensor = turns * work.products * (2.2 if mixed else 8.5)
+    issue = turns * (1.7 * work.reads + 24 * work.warps)
+    copying = turns * (work.weight_floats + work.packed_floats) / 7.5
+    storing = max(6.4 * work.sums * work.warps, 1.6 * work.final_floats)
+    memory = 0.22 * weights / gpu.multiprocessors * (1 + 21 / (work.run + 6))
+    waiting = 1360 * math.ceil(turns / (choice.stages - 1))
+    alone = math.hypot(300 * turns + 4 * (tensor + issue) / work.warps, waiting)
+    alone += 2.4 * storing / work.warps
+
+    times = [queued * each for each in (tensor, issue + storing, copying, alone / together)]
+    last_wave = (ceil_div(queued, together) * together / queued) ** 0.15
+    few_copies_in_flight = 1.1 if (choice.stages - 1) * together < min(turns, 3) else 1
+    return sum(time**4 for time in [*times, memory]) ** 0.25 * last_wave * few_copies_in_flight
 
 
 @lru_cache(maxsize=256)
@@ -76,9 +92,28 @@ def choose(
 
 @lru_cache(maxsize=256)
 def choose_thin(gpu: Gpu, layer: Geometry, batch: int) -> Thin | None:
-    """None unless the layer has few enough weights at each position."""
-    weights = layer.filters * (layer.fan_in + 1)
-    if layer.shared or weights > 512:
+    """None unless the layer has few weights at each position.
+
+    Starts from small blocks, and doubles each size while they fit and still fill the card.
+    """
+    weights, quads = layer.filters * (layer.fan_in + 1), ceil_div(batch, 4)
+    thin = Thin(256, 8, 1, 1, 1, min(layer.height, 4), min(layer.width, 32), 1)
+    if layer.shared or weights > 512 or max(thin.shared_bytes(layer)) > _THIN_BYTES:
         return None
-    thin = Thin(256, 8, 2, 1, 16, min(layer.height, 8), min(layer.width, 8), 1)
-    return thin if max(thin.shared_bytes(layer)) <= 48 << 10 else None
+    limits = [
+        ("strip", 0, 32),
+        ("quads", 0, min(quads, 8)),
+        ("weight_quads", None, min(quads, 16)),
+        ("weight_strip", 1, min(2048 // weights, 32)),
+        ("tile_w", 2, min(layer.width, 1024)),
+        ("tile_h", 2, layer.height),
+        ("input_quads", 2, min(quads, 4)),
+    ]
+    for size, part, limit in limits:
+        while getattr(thin, size) < limit:
+            larger = thin._replace(**{size: min(2 * getattr(thin, size), limit)})
+            sparse = part is not None and larger.blocks(layer, batch)[part] < gpu.multiprocessors
+            if sparse or max(larger.shared_bytes(layer)) > _THIN_BYTES:
+                break
+            thin = larger
+    return thin

@@ -4,8 +4,9 @@ The fields are the kernels' macros, and the sizes here mirror the kernels' share
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from workbench.networks.geometry import Geometry
 from workbench.runtime.streams import ceil_div
@@ -16,15 +17,18 @@ class Work(NamedTuple):
 
     blocks: int
     warps: int
-    turns: float  # stages that a block goes through
-    stage_floats: int
-    final_floats: int  # of shared memory, needed after the last turn
+    turns: int  # stages that a block goes through, at most
     sums: int  # that a thread holds
+    stage_floats: int
+    run: int  # neighbouring weights that are read or written together
     # Of one block in one turn:
-    weight_floats: float
-    packed_floats: float
+    weight_floats: int
+    packed_floats: int
     products: float  # of 16 x 8 x 8
     reads: float  # of 128 bytes of shared memory
+    # Of the input's gradient alone:
+    final_floats: int = 0  # of shared memory, needed after the last turn
+    fullness: float = 1  # the mean block's share of `turns`
 
 
 def _spread(floats: int) -> int:
@@ -62,10 +66,11 @@ class Forward(NamedTuple):
     depth: int
 
     @classmethod
-    def choices(cls, layer: Geometry, pitch: int) -> Iterator["Forward"]:
+    def choices(cls, layer: Geometry, pitch: int, mixed: bool) -> Iterator["Forward"]:
         down, across = _teams(layer.filters, 16, (1, 2, 4)), _teams(pitch, 8, (1, 2, 4, 8, 16))
         for strip, filters, images, depth in product(_strips(layer), down, across, (16, 32, 64)):
-            yield cls(strip, *filters, *images, depth)
+            if filters[1] * images[1] <= (32 if mixed else 16):
+                yield cls(strip, *filters, *images, depth)
 
     def work(self, layer: Geometry, pitch: int) -> Work:
         height, width = 16 * self.warps_f * self.tiles_f, 8 * self.warps_b * self.tiles_b
@@ -77,8 +82,8 @@ class Forward(NamedTuple):
             warps=warps,
             turns=ceil_div(layer.fan_in, self.depth),
             stage_floats=self.strip * height * (self.depth + 4) + lines * _spread(width),
-            final_floats=0,
             sums=4 * tiles,
+            run=self.depth,
             weight_floats=self.strip * height * self.depth,
             packed_floats=lines * width,
             products=warps * tiles * self.depth / 8,
@@ -92,17 +97,19 @@ class Weights(NamedTuple):
     tiles_f: int
     warps_k: int
     tiles_k: int
-    depth: int
 
     @classmethod
-    def choices(cls, layer: Geometry, pitch: int) -> Iterator["Weights"]:
-        down, across = (
-            _teams(layer.filters, 16, (1, 2, 4)),
-            _teams(layer.fan_in, 8, (2, 4, 6, 8, 12, 14)),
-        )
-        strips, depths = [1] if layer.shared else _strips(layer), (16, 32) if pitch > 16 else (16,)
-        for strip, filters, inputs, depth in product(strips, down, across, depths):
-            yield cls(strip, *filters, *inputs, depth)
+    def choices(cls, layer: Geometry, pitch: int, mixed: bool) -> Iterator["Weights"]:
+        """Blocks are small, as each is soon done, and some must store while others multiply."""
+        down = _teams(layer.filters, 16, (1, 2, 4) if mixed else (1, 2))
+        across = _teams(layer.fan_in, 8, (2, 4, 6, 8, 12, 14))
+        for strip, filters, inputs in product(
+            [1] if layer.shared else _strips(layer), down, across
+        ):
+            if strip * filters[0] * inputs[0] <= 4 and filters[1] * inputs[1] <= (
+                24 if mixed else 16
+            ):
+                yield cls(strip, *filters, *inputs)
 
     def work(self, layer: Geometry, pitch: int) -> Work:
         height, width = 16 * self.warps_f * self.tiles_f, 8 * self.warps_k * self.tiles_k
@@ -112,14 +119,14 @@ class Weights(NamedTuple):
         return Work(
             blocks=strips * ceil_div(layer.filters, height) * ceil_div(layer.fan_in, width),
             warps=warps,
-            turns=ceil_div(pitch, self.depth) * (layer.positions if layer.shared else 1),
-            stage_floats=(lines | 1) * self.depth,
-            final_floats=0,
+            turns=ceil_div(pitch, 16) * (layer.positions if layer.shared else 1),
             sums=4 * tiles,
+            stage_floats=16 * lines,
+            run=width,
             weight_floats=0,
-            packed_floats=lines * self.depth,
-            products=warps * tiles * self.depth / 8,
-            reads=warps * (4 * self.tiles_f + 2 * self.tiles_k) * self.depth / 8,
+            packed_floats=16 * lines,
+            products=2 * warps * tiles,
+            reads=2 * warps * (4 * self.tiles_f + 2 * self.tiles_k),
         )
 
 
@@ -132,50 +139,64 @@ class Input(NamedTuple):
     warps_c: int
     tiles_c: int
     depth: int
+    warps_f: int
 
     @classmethod
-    def choices(cls, layer: Geometry, pitch: int) -> Iterator["Input"]:
+    def choices(cls, layer: Geometry, pitch: int, mixed: bool) -> Iterator["Input"]:
         # Rows are shared among warps only if each position then has work for all of them.
-        rows = [(h, w) for h in _even_sizes(layer.height, 8) for w in {1, min(h, layer.window[0])}]
+        rows = [
+            (h, w)
+            for h in _even_sizes(layer.height, 8)
+            for w in {min(h, ceil_div(layer.window[0], layer.stride[0])), min(h, layer.window[0])}
+        ]
         images, channels = _teams(pitch, 16, (1, 2)), _teams(layer.channels, 8, (1, 2, 4))
-        depths = [depth for depth in (16, 32, 64) if depth == 16 or depth < 2 * layer.filters]
-        for (height, warps), width in product(rows, _even_sizes(layer.width, 9)):
-            for down, across, depth in product(images, channels, depths):
-                if ceil_div(height, warps) * width * down[1] * across[1] <= 32:
-                    yield cls(height, width, warps, *down, *across, depth)
+        depths = [depth for depth in (16, 32, 64, 128) if depth == 16 or depth < 2 * layer.filters]
+        filters = [(depth, n) for depth in depths for n in (1, 2, 4) if 16 <= depth // n <= 64]
+        # A tile much narrower than the window would gather its weights in scraps.
+        widths = _even_sizes(layer.width, 9)
+        widths = [width for width in widths if width >= min(layer.window[1] - 2, 6, widths[-1])]
+        for (height, warps), width in product(rows, widths):
+            for down, across, deep in product(images, channels, filters):
+                tiles = ceil_div(height, warps) * width * down[1] * across[1]
+                if tiles <= 42 and warps * down[0] * across[0] * deep[1] <= 16:
+                    yield cls(height, width, warps, *down, *across, *deep)
 
     def work(self, layer: Geometry, pitch: int) -> Work:
         images, planes = 16 * self.warps_b * self.tiles_b, 8 * self.warps_c * self.tiles_c
-        down, rows, row_taps = _visits(layer, 0, self.tile_h)
-        across, columns, column_taps = _visits(layer, 1, self.tile_w)
-        part, places = row_taps * column_taps, down * across
-        as_stored = part | 1 == layer.window[0] * layer.window[1] == part
-        turns = rows * columns * ceil_div(layer.filters, self.depth)
-        taps = layer.positions * layer.window[0] * layer.window[1] / (places * rows * columns)
+        vertical, horizontal = _span(layer, 0, self.tile_h), _span(layer, 1, self.tile_w)
+        places, most, mean, part = (a * b for a, b in zip(vertical, horizontal, strict=True))
+        row_taps, window = vertical[3], layer.window[0] * layer.window[1]
+        as_stored = part == window and part % 2 == 1
+        taps = layer.positions * window / (places * mean)  # that a visit uses
         team, steps = self.warps_b * self.warps_c, self.depth / 8
         own_pixels = ceil_div(self.tile_h, self.warps_h) * self.tile_w
         return Work(
             blocks=places * ceil_div(layer.channels, planes) * ceil_div(pitch, images),
-            warps=team * self.warps_h,
-            turns=turns,
+            warps=team * self.warps_h * self.warps_f,
+            turns=most * ceil_div(layer.filters, self.depth),
+            fullness=mean / most,
             stage_floats=self.depth * (_spread(planes * (part | 1)) + _spread(images)),
-            final_floats=images * (_spread(planes * (self.tile_h * self.tile_w | 1)) + 1),
+            final_floats=images * (planes * (self.tile_h * self.tile_w | 1) + 4),
             sums=4 * own_pixels * self.tiles_b * self.tiles_c,
             # Gathered weights come a sector of 8 floats at a time, whatever part of it is wanted.
             weight_floats=self.depth * planes * (part if as_stored else part + 7 * row_taps),
+            run=planes * part if as_stored else horizontal[3],
             packed_floats=self.depth * images,
             products=team * taps * self.tiles_b * self.tiles_c * steps,
-            reads=team * (4 * self.tiles_b * self.warps_h + 2 * self.tiles_c * taps) * steps,
+            reads=team * (4 * self.tiles_b * row_taps + 2 * self.tiles_c * taps) * steps,
         )
 
 
-def _visits(layer: Geometry, axis: int, tile: int) -> tuple[int, float, int]:
-    """Tiles along an axis, the positions that one of them visits, and the taps that it stages."""
+@lru_cache(maxsize=64)
+def _span(layer: Geometry, axis: int, tile: int) -> tuple[int, int, Any, int]:
+    """Tiles along an axis, the most and the mean positions that one visits, and the taps staged."""
     window, stride, dilation = layer.window[axis], layer.stride[axis], layer.dilation[axis]
     tiles, taps = ceil_div(layer.input_shape[1 + axis], tile), min(window, ceil_div(tile, dilation))
     if dilation > tile:
-        return tiles, window * ceil_div(tile, stride), taps
-    return tiles, touching(layer, axis, tile), taps
+        return tiles, window * ceil_div(tile, stride), window * ceil_div(tile, stride), taps
+    touched = min(1 + (window - 1) * dilation / tile, tiles)  # by one position
+    most = touching(layer, axis, tile)
+    return tiles, most, min(layer.output[axis] * touched / tiles, most), taps
 
 
 def touching(layer: Geometry, axis: int, pixels: int) -> int:
