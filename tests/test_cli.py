@@ -28,19 +28,23 @@ def test_tutorials_never_replace_edits(tmp_path, monkeypatch):
     assert [file.read_text() for file in sorted(folder.iterdir())] == ["edited", "original"]
 
 
-def test_lab_serves_the_folder_on_localhost_behind_a_token(tmp_path):
+@pytest.mark.parametrize("home", ["home", "file/read-only"])  # not even root can write under a file
+def test_lab_serves_the_folder_on_loopback_behind_a_token(tmp_path, home):
     pytest.importorskip("jupyterlab")
-    homes = ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR")
+    (tmp_path / "file").touch()
+    homes = dict.fromkeys(["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR"], str(tmp_path / home))
     command = [sys.executable, "-m", "workbench", "lab", tmp_path / "work", "--port=0"]
-    environment = os.environ | dict.fromkeys(homes, str(tmp_path))
+    command += ["--LabApp.extension_manager=readonly"]  # the default one asks PyPI for a list
+    environment = os.environ | homes | {"TMPDIR": str(tmp_path)}
+    environment.pop("JUPYTER_RUNTIME_DIR", None)
     server = subprocess.Popen([*command, "--no-browser", "--allow-root"], env=environment)
     try:
         deadline = time.monotonic() + 120
-        while not list(tmp_path.glob("jpserver-*.html")):  # written after the .json
+        while not list(tmp_path.rglob("jpserver-*.html")):  # written after the .json
             assert server.poll() is None and time.monotonic() < deadline
             time.sleep(0.1)
-        info = json.loads(next(tmp_path.glob("jpserver-*.json")).read_text())
-        assert (info["hostname"], info["root_dir"]) == ("localhost", str(tmp_path / "work"))
+        info = json.loads(next(tmp_path.rglob("jpserver-*.json")).read_text())
+        assert (info["hostname"], info["root_dir"]) == ("127.0.0.1", str(tmp_path / "work"))
         fetch = build_opener(ProxyHandler({})).open
         with pytest.raises(HTTPError, match="403"):
             fetch(f"{info['url']}api/contents")

@@ -1,6 +1,7 @@
 """The `workbench` command."""
 
 import argparse
+import os
 import runpy
 import shutil
 import sys
@@ -8,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
 
 import workbench
 from workbench.resources import resource_dir
@@ -26,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         epilog="Other options go to JupyterLab; write them as --port=8890.",
     )
     lab.add_argument("folder", nargs="?", type=Path, default="workbench-notebooks", metavar="DIR")
+    lab.add_argument("--ip", default="127.0.0.1", help="where to listen (default: %(default)s)")
     explain = commands.add_parser("explain", help="show a profiler's log, and what it means")
     explain.add_argument("log", metavar="LOG")
     run = commands.add_parser("profile", help="run a Python script, and show where the time went")
@@ -33,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     run.add_argument("script", nargs=argparse.PARSER, metavar="SCRIPT", help="and its arguments")
     options, extra = parser.parse_known_args(arguments)
     if options.command == "lab":
-        open_lab(options.folder.expanduser().resolve(), extra)
+        open_lab(options.folder.expanduser().resolve(), [f"--ip={options.ip}", *extra])
     elif extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     elif options.command == "profile":
@@ -91,11 +94,17 @@ def open_lab(folder: Path, jupyter_options: Sequence[str]) -> None:
         copy_tutorials(folder)
     except OSError as error:
         sys.exit(f"workbench: cannot put the tutorials in {folder}: {error}")
+    from jupyter_core.paths import jupyter_data_dir
     from jupyterlab.labapp import LabApp
 
-    # JupyterLab's own defaults stand: it listens on localhost and asks for its token.
     start = [f"--ServerApp.root_dir={folder}", f"--LabApp.default_url=/lab/tree/{TOUR}"]
-    LabApp.launch_instance([*start, *jupyter_options])
+    with TemporaryDirectory() as scratch:
+        try:
+            Path(jupyter_data_dir()).mkdir(parents=True, exist_ok=True)
+            TemporaryFile(dir=jupyter_data_dir()).close()
+        except OSError:  # a read-only home, where Jupyter would not start
+            os.environ.update(JUPYTER_DATA_DIR=scratch, JUPYTERLAB_WORKSPACES_DIR=scratch)
+        LabApp.launch_instance([*start, *jupyter_options])
 
 
 def copy_tutorials(folder: Path) -> None:
