@@ -89,18 +89,25 @@ def with_peak_memory(call: Callable[[], tuple[float, float]]) -> tuple[float, fl
         done.set()
 
 
-def run() -> Iterator[Row]:
+def run(million: bool = True) -> Iterator[Row]:
     count = 100_000
     before = wall_time(partial(launches, count // 4))
     cells, tables = zip(*(captured(count) for _ in range(3)))
     after = wall_time(partial(launches, count // 4))
     yield Row("100,000 launches after a capture", 4 * after, "before any", 4 * before)
 
-    cell, table, memory = with_peak_memory(partial(captured, 10 * count))
-    yield Row("a million launches", cell, note=f"{memory / 1e6:.0f} MB; table in {table:.2f} s")
+    if million:
+        cell, table, memory = with_peak_memory(partial(captured, 10 * count))
+        yield Row("a million launches", cell, note=f"{memory / 1e6:.0f} MB; table in {table:.2f} s")
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
-        launches(10)  # its first start is slow
+    rows = side_by_side(mixed_cell())  # also the peer's first start, which is slow
+    check(rows.calls, rows.their_calls, rtol=0)
+    kernels = rows[~rows.index.str.startswith("[CUDA")]
+    note = f"calls equal; kernels within {(kernels.total_s / kernels.their_s - 1).abs().max():.1%}"
+    yield Row(
+        "kernel time of a mixed cell", kernels.total_s.sum(), PEER, kernels.their_s.sum(), note
+    )
+
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as peer:
         their_cell = launches(count)
         ended = time.perf_counter()
@@ -108,11 +115,3 @@ def run() -> Iterator[Row]:
     their_table = time.perf_counter() - ended
     yield Row("100,000 launches, the cell", statistics.median(cells), PEER, their_cell)
     yield Row("100,000 launches, the first table", tables[0], PEER, their_table)
-
-    rows = side_by_side(mixed_cell())
-    check(rows.calls, rows.their_calls, rtol=0)
-    kernels = rows[~rows.index.str.startswith("[CUDA")]
-    note = f"calls equal; kernels within {(kernels.total_s / kernels.their_s - 1).abs().max():.1%}"
-    yield Row(
-        "kernel time of a mixed cell", kernels.total_s.sum(), PEER, kernels.their_s.sum(), note
-    )

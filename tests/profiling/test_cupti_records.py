@@ -30,6 +30,7 @@ MANGLED, PLAIN = (ctypes.create_string_buffer(name) for name in (b"_Z5scalePfi",
 
 
 INSTANT, START, END = 1, 2, 4
+ENTER, EXIT = 0, 1
 text = cache(ctypes.create_string_buffer)  # kept alive, as CUPTI keeps its strings
 
 
@@ -72,9 +73,37 @@ class FakeCupti:
     def __init__(self):
         self.buffers, self.enabled, self.dropped, self.refusals = [], set(), 0, {}
         self.cuptiActivityEnableRuntimeApi, self.cuptiActivityEnableDriverApi = Mock(), Mock()
+        self.subscriber, self.heard, self.detachments = None, set(), 0
+        self.finalize = ctypes.CFUNCTYPE(ctypes.c_int)(self.detach)
 
     def __getitem__(self, name):
-        return {"cuptiActivityGetNextRecord": next_record}[name]
+        return {"cuptiActivityGetNextRecord": next_record, "cuptiFinalize": self.finalize}[name]
+
+    def detach(self):
+        self.detachments += not (self.enabled or self.buffers) and self.site == EXIT
+        return self.cuptiUnsubscribe(None)
+
+    def cuda_call(self, domain=1, call=17):
+        for self.site in (ENTER, EXIT):
+            if {domain, (domain, call)} & self.heard:
+                callback, flags = self.subscriber
+                callback(flags.data_as(callback.argtypes[0]), domain, call, ctypes.c_int(self.site))
+
+    def cuptiSubscribe(self, handle, callback, flags):
+        if self.subscriber:
+            return 39
+        self.subscriber = callback, flags
+        return 0
+
+    def cuptiUnsubscribe(self, handle):
+        self.subscriber, self.heard = None, set()
+        return 0
+
+    def cuptiEnableCallback(self, on, handle, domain, call):
+        self.heard.add((domain, call))
+
+    def cuptiEnableDomain(self, on, handle, domain):
+        self.heard.add(domain)
 
     def cuptiActivityRegisterCallbacks(self, lend, take_back):
         self.lend, self.take_back = lend, take_back
@@ -111,7 +140,8 @@ class FakeCupti:
 @pytest.fixture
 def fake(monkeypatch):
     library = FakeCupti()
-    monkeypatch.setattr(capturing, "start_driver", Mock)
+    monkeypatch.setattr(capturing, "start_driver", lambda: Mock(cuCtxSynchronize=library.cuda_call))
+    monkeypatch.delenv("TEARDOWN_CUPTI", raising=False)
     for module, _ in nvtx._LIBRARIES.values():
         monkeypatch.delitem(sys.modules, module, raising=False)
     monkeypatch.setattr(cupti, "load_cupti", lambda: library)
@@ -194,6 +224,48 @@ def test_a_recording_torch_profiler_is_not_displaced(fake, monkeypatch):
     with pytest.raises(RuntimeError, match="Another tool"):
         capture()
     assert not hasattr(fake, "lend")
+
+
+def test_cupti_is_detached_after_each_capture_at_the_exit_of_a_call(fake):
+    for count in (1, 2):
+        with wb.profile("cuda"):
+            fake.cuda_call()
+        assert fake.detachments == count and not fake.subscriber
+
+
+@pytest.mark.parametrize("call", [(1, 514), (2, 311), (3, 18)])
+def test_cupti_stays_for_good_once_it_has_met_a_graph(fake, call):
+    with wb.profile("cuda"):
+        fake.cuda_call(*call)
+    capture()
+    assert not fake.detachments and not fake.subscriber
+
+
+def test_cupti_stays_if_another_thread_is_at_work(fake, monkeypatch):
+    monkeypatch.setattr(nvtx, "unheard", lambda *_: fake.cuda_call() or [])  # while decoding
+    capture()
+    assert not fake.detachments and not fake.subscriber
+
+
+def test_cupti_stays_if_told_to_or_after_a_cuda_error(fake, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("TEARDOWN_CUPTI", "0")
+        capture()
+    cupti.Attachment.cache_clear()
+    monkeypatch.setattr(cupti, "_wait_for_contexts", lambda cuda: 700)
+    assert "CUDA error 700" in str(capture()) and not fake.detachments
+
+
+def test_another_subscriber_is_refused_unless_it_may_be_an_idle_torch_profiler(fake, monkeypatch):
+    fake.subscriber = "theirs"
+    monkeypatch.delitem(sys.modules, "torch.autograd.profiler", raising=False)
+    with pytest.raises(RuntimeError, match="Another tool"):
+        capture()
+    assert not hasattr(fake, "lend")
+    idle = SimpleNamespace(_is_profiler_enabled=False)
+    monkeypatch.setitem(sys.modules, "torch.autograd.profiler", idle)
+    capture()
+    assert fake.subscriber == "theirs"
 
 
 def test_missing_libcupti_names_the_package(monkeypatch):

@@ -22,7 +22,7 @@ def loop(steps, period_us, *step):
     events = every[["name"]].astype("category")
     events["section"] = np.where(every["name"].str.startswith("cu"), "api", "gpu")
     events["start_ns"], events["end_ns"] = 1000 * start, 1000 * (start + every.duration)
-    return Profile().fill(events, wall_s=steps * period_us / 1e6)
+    return Profile(wall_s=steps * period_us / 1e6).fill(events)
 
 
 def messages(prof, level):
@@ -115,11 +115,11 @@ def test_launches_copies_and_ranges():
         events[column] = 2 * is_kernel
     events["shared_bytes"], events["bytes"] = 0, 50_000 * (events["name"] == UP)
     events["range"] = pd.Categorical([None, "first", "first", None, None, None])
-    prof = Profile().fill(events, dropped=3)
+    prof = Profile().fill(events)
     launches = prof.launches[["name", "start_s", "time_s", "registers"]]
     assert launches.values.tolist() == [["scale", 10e-6, 20e-6, 2], ["scale", 110e-6, 20e-6, 2]]
     assert prof.ranges[["range", "name", "calls"]].values.tolist() == [["first", "scale", 1]]
-    assert f"{UP} 100 kB at 5 GB/s" in str(prof) and "3 records were dropped" in prof.notes[0]
+    assert f"{UP} 100 kB at 5 GB/s" in str(prof)
     assert wb.parse_profile(str(prof)).launches.empty
 
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from workbench.profiling import cupti
-from workbench.profiling.records import cpu_table, to_events
+from workbench.profiling.cupti import Recording
+from workbench.profiling.records import Timing, cpu_table, to_events
 from workbench.profiling.table import Profile
 from workbench.runtime import Cpu, DeviceError, cpu
 from workbench.runtime.selection import NoGpuError, parse_device, start_driver
@@ -25,8 +25,8 @@ def profile(device: str | None = None) -> Iterator[Profile]:
     Queries that do no work, such as cudaGetDevice and cudaGetLastError, are left out.
     """
     result = Profile()
-    recording = _gpu_recording(device, result)
-    timings: list[tuple[str, int, int, int]] = []
+    gpu = _gpu_recording(device, result)
+    timings: list[Timing] = []
     to_wall_clock = time.time_ns() - time.perf_counter_ns()  # which CUPTI's records follow
 
     def listen(name: str, start: int, end: int) -> None:
@@ -36,9 +36,7 @@ def profile(device: str | None = None) -> Iterator[Profile]:
         raise RuntimeError("Profiles do not nest: end the open wb.profile() or %%nvprof first.")
     with ExitStack() as stack:
         stack.callback(_open.release)
-        capturing = stack.enter_context(ExitStack())
-        if recording:
-            capturing.enter_context(recording)
+        capturing = stack.enter_context(gpu.start() if gpu else ExitStack())
         cpu.listeners.append(listen)
         capturing.callback(cpu.listeners.remove, listen)
         started = time.time_ns()
@@ -46,14 +44,14 @@ def profile(device: str | None = None) -> Iterator[Profile]:
             yield result
         finally:
             capturing.close()
-            _fill(result, started, timings, recording)
+            _fill(result, started, timings, gpu)
 
 
-def _gpu_recording(device: str | None, result: Profile) -> cupti.Recording | None:
+def _gpu_recording(device: str | None, result: Profile) -> Recording | None:
     """Asks the driver and not `select_device`, which would want PyCUDA."""
     choice = parse_device(device)
     try:
-        return None if choice == "cpu" else cupti.Recording(start_driver())
+        return None if choice == "cpu" else Recording(start_driver(), result)
     except DeviceError as error:
         if choice is not None:
             raise
@@ -62,24 +60,14 @@ def _gpu_recording(device: str | None, result: Profile) -> cupti.Recording | Non
         return None
 
 
-def _fill(
-    result: Profile,
-    started: int,
-    timings: list[tuple[str, int, int, int]],
-    recording: cupti.Recording | None,
-) -> None:
-    wall_s = ((recording.ended_ns if recording else time.time_ns()) - started) / 1e9
-    events = to_events([*(recording.tables if recording else ()), cpu_table(timings)], started)
-    cards = events.device[events.section == "gpu"].unique().tolist()
-    models = [recording.card(card) for card in cards] if recording else []
-    idle = f"No kernels were profiled. {_UNSEEN if recording else _CPU_ONLY}"
+def _fill(result: Profile, started: int, timings: list[Timing], gpu: Recording | None) -> None:
+    result.wall_s = ((gpu.ended_ns if gpu else time.time_ns()) - started) / 1e9
+    result.fill(to_events([*(gpu.tables if gpu else ()), cpu_table(timings)], started))
     if timings:
+        result.source = Cpu().model
         result.notes.append("CPU kernels show CPU time, in the workbench's own code only.")
-    result.fill(
-        events,
-        wall_s=wall_s,
-        dropped=recording.dropped if recording else 0,
-        source=", ".join(models) or (Cpu().model if timings else ""),
-        note="" if cards or timings else idle,
-        notes=recording.notes if recording else (),
-    )
+    if gpu and (cards := result.gpu_events("device").device.unique().tolist()):
+        result.source = ", ".join(map(gpu.card, cards))
+    elif not timings:
+        result.note = f"No kernels were profiled. {_UNSEEN if gpu else _CPU_ONLY}"
+        result.notes.append(result.note)

@@ -17,7 +17,10 @@ import numpy as np
 import pandas as pd
 
 from workbench.profiling import nvtx
+from workbench.profiling.attachment import Attachment
 from workbench.profiling.records import API_KINDS, GPU_KINDS, MARKER, Records, decode, to_tables
+from workbench.profiling.table import Profile
+from workbench.runtime.selection import opened
 
 _BUFFER_BYTES = 8 << 20
 _FORCED_FLUSH = 1
@@ -28,26 +31,22 @@ _UNRECORDED = {
     "Driver": {"cuCtxGetDevice": 16, "cuCtxGetCurrent": 304, "cuDevicePrimaryCtxGetState": 392}
     | {"cuKernelGetAttribute": 686, "cuKernelGetName": 719},
 }
-_BUSY = (
-    "Another tool holds CUPTI, which serves one at a time. End torch.profiler's block first, "
-    "or start Python outside Nsight, compute-sanitizer and cuda-gdb."
-)
+_OLD_DRIVER, _TAKEN = 15, 39
 _CURES = {
-    15: "CUPTI did not start. The driver is probably older than libcupti: update the driver, or "
-    "install the libcupti of the CUDA version that nvidia-smi shows.",
-    39: _BUSY,
+    _OLD_DRIVER: "CUPTI did not start. The driver is probably older than libcupti: update the "
+    "driver, or install the libcupti of the CUDA version that nvidia-smi shows.",
+    _TAKEN: "Another tool holds CUPTI, which serves one at a time. End the other profiler's block "
+    "first, or start Python outside Nsight, compute-sanitizer and cuda-gdb.",
 }
 
 
 @cache
 def load_cupti() -> ctypes.CDLL:
     """The copy already in the process if there is one (PyTorch pins its own): two would clash."""
-    name = _loaded_name()
-    if name is None:
+    if not _loaded_name():
         with suppress(ImportError, RuntimeError, OSError):
             ctypes.CDLL(_installed_path())
-        name = _loaded_name()
-    if name is None:
+    if not (name := _loaded_name()):
         raise RuntimeError(
             "GPU profiles need libcupti. Run `pip install nvidia-cuda-cupti` "
             "(nvidia-cuda-cupti-cu12 for CUDA 12), or time only the CPU with "
@@ -78,6 +77,7 @@ def _installed_path() -> str | None:
     return load_nvidia_dynamic_lib("cupti").abs_path
 
 
+@cache  # CUPTI keeps the callbacks' addresses for the life of the process
 class _Buffers:
     """Lends CUPTI empty buffers, and queues the full ones in a pipe as (address, bytes used).
 
@@ -120,34 +120,31 @@ class _Buffers:
         }
 
 
-_buffers = cache(_Buffers)  # CUPTI keeps the callbacks' addresses for the life of the process
-
-
 class Recording:
-    """One capture. Its public attributes are filled in when its `with` block ends."""
+    """One capture. Its end sets `tables` and `ended_ns`, and tells `profile` of any trouble."""
 
-    def __init__(self, cuda: ctypes.CDLL) -> None:
-        self.tables: list[pd.DataFrame] = []
-        self.notes: list[str] = []
-        self.dropped = self.ended_ns = 0
+    def __init__(self, cuda: ctypes.CDLL, profile: Profile) -> None:
+        self._cuda, self._cupti, self._profile = cuda, load_cupti(), profile
+        self._attachment = Attachment(self._cupti)
         self._probed: list[str] = []
-        self._cuda, self._cupti = cuda, load_cupti()
 
-    def __enter__(self) -> None:
-        # Subscribing is no test of this: torch.profiler stays subscribed after it has stopped.
-        torch_profiler = sys.modules.get("torch.autograd.profiler")
-        if getattr(torch_profiler, "_is_profiler_enabled", False):
-            raise RuntimeError(_BUSY)
-
-        buffers = _buffers()
+    def start(self) -> ExitStack:
+        """Closing the result ends the capture."""
+        torch = sys.modules.get("torch.autograd.profiler")  # stays subscribed after it has stopped
+        if getattr(torch, "_is_profiler_enabled", False):
+            raise RuntimeError(_CURES[_TAKEN])
+        buffers = _Buffers()
         buffers.drain(self._cupti)  # clears what Ctrl-C left, and compiles the decoder beforehand
-        # Registered every time: torch.profiler leaves its own buffers, and a clock in CPU cycles.
-        self._call("RegisterCallbacks", buffers.lend.ctypes, buffers.take_back.ctypes)
-        clock = ctypes.CDLL("libstdc++.so.6")[_SYSTEM_CLOCK]
-        self._cupti.cuptiActivityRegisterTimestampCallback(clock)
 
         # Unwinds from the bottom, so that the profiler's own waiting is in no API row.
-        with ExitStack() as stack:
+        with ExitStack() as stack, _between_graph_recordings():
+            stack.callback(self._attachment.leave, self._cuda)
+            if self._attachment.subscribe() == _TAKEN and not torch:
+                raise RuntimeError(_CURES[_TAKEN])
+            # Each time: detaching forgets these, and torch.profiler leaves its own in their place.
+            self._call("RegisterCallbacks", buffers.lend.ctypes, buffers.take_back.ctypes)
+            clock = ctypes.CDLL("libstdc++.so.6")[_SYSTEM_CLOCK]
+            self._cupti.cuptiActivityRegisterTimestampCallback(clock)
             stack.callback(self._collect)
             self._enable(stack, (*GPU_KINDS, MARKER))
             self._probed = nvtx.probe()
@@ -157,10 +154,7 @@ class Recording:
             for api, calls in _UNRECORDED.items():
                 for call in calls.values():
                     getattr(self._cupti, f"cuptiActivityEnable{api}Api")(call, 0)
-            self._ending = stack.pop_all()
-
-    def __exit__(self, *error: object) -> None:
-        self._ending.close()
+            return stack.pop_all()
 
     def _enable(self, stack: ExitStack, kinds: tuple[int, ...]) -> None:
         for kind in kinds:
@@ -168,33 +162,24 @@ class Recording:
             stack.callback(self._cupti.cuptiActivityDisable, kind)
 
     def _synchronize(self) -> None:
-        """Waits for this thread's context, if any, and every primary context in use."""
-        cuda = self._cuda
-        context = ctypes.c_void_p()
-        count, device, flags, active = (ctypes.c_int() for _ in range(4))
-        cuda.cuCtxGetCurrent(byref(context))
-        errors = [cuda.cuCtxSynchronize()] if context.value else []
-        cuda.cuDeviceGetCount(byref(count))
-        for ordinal in range(count.value):
-            cuda.cuDeviceGet(byref(device), ordinal)
-            cuda.cuDevicePrimaryCtxGetState(device, byref(flags), byref(active))
-            if active.value and cuda.cuDevicePrimaryCtxRetain(byref(context), device) == 0:
-                cuda.cuCtxPushCurrent_v2(context)
-                errors.append(cuda.cuCtxSynchronize())
-                cuda.cuCtxPopCurrent_v2(byref(context))
-                cuda.cuDevicePrimaryCtxRelease_v2(device)
+        with _between_graph_recordings():
+            error = _wait_for_contexts(self._cuda)
         self.ended_ns = time.time_ns()
-        if any(errors):
-            self.notes.append(f"The GPU reported CUDA error {max(errors)}: rows may be missing.")
+        if error:
+            self._attachment.stay()
+            self._profile.notes.append(f"The GPU reported CUDA error {error}: rows may be missing.")
 
     def _collect(self) -> None:
-        dropped = ctypes.c_size_t()
+        dropped, profile = ctypes.c_size_t(), self._profile
         self._cupti.cuptiActivityFlushAll(_FORCED_FLUSH)  # other threads may have gone on
         self._cupti.cuptiActivityGetNumDroppedRecords(None, 0, byref(dropped))
-        records = _buffers().drain(self._cupti)
-        self.notes += nvtx.unheard(self._probed, records[MARKER])
+        self._attachment.expect_quiet()
+        records = _Buffers().drain(self._cupti)
+        profile.notes += nvtx.unheard(self._probed, records[MARKER])
         self.tables, unfinished = to_tables(self._cupti, records)
-        self.dropped = dropped.value + unfinished
+        if lost := dropped.value + unfinished:
+            profile.dropped = lost
+            profile.notes.append(f"{lost:,} records were dropped or unfinished: totals are low.")
 
     def card(self, ordinal: int) -> str:
         device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
@@ -208,3 +193,29 @@ class Recording:
             self._cupti.cuptiGetResultString(status, byref(name))
             cure = _CURES.get(status, 'To time only the CPU, use wb.profile(device="cpu").')
             raise RuntimeError(f"{cure} ({function}: {(name.value or b'').decode()}, {status})")
+
+
+def _between_graph_recordings() -> ExitStack:
+    """Holds our GPUs' locks: waiting on a context spoils a graph that a thread is recording."""
+    with ExitStack() as locks:
+        for gpu in [*opened.values()]:
+            locks.enter_context(gpu.lock)
+        return locks.pop_all()
+
+
+def _wait_for_contexts(cuda: ctypes.CDLL) -> int:
+    """This thread's context, if any, and every primary context in use. Returns an error, or 0."""
+    context = ctypes.c_void_p()
+    count, device, flags, active = (ctypes.c_int() for _ in range(4))
+    cuda.cuCtxGetCurrent(byref(context))
+    errors = [cuda.cuCtxSynchronize() if context.value else 0]
+    cuda.cuDeviceGetCount(byref(count))
+    for ordinal in range(count.value):
+        cuda.cuDeviceGet(byref(device), ordinal)
+        cuda.cuDevicePrimaryCtxGetState(device, byref(flags), byref(active))
+        if active.value and cuda.cuDevicePrimaryCtxRetain(byref(context), device) == 0:
+            cuda.cuCtxPushCurrent_v2(context)
+            errors.append(cuda.cuCtxSynchronize())
+            cuda.cuCtxPopCurrent_v2(byref(context))
+            cuda.cuDevicePrimaryCtxRelease_v2(device)
+    return max(errors)

@@ -15,14 +15,14 @@ from pandas.api.types import union_categoricals
 
 from workbench.jit import cached_njit
 from workbench.profiling import nvtx
+from workbench.profiling.table import SHAPE
 
 MEMCPY, MEMSET, DRIVER, RUNTIME, KERNEL, MARKER, PEER_MEMCPY = 1, 2, 4, 5, 10, 12, 22
 GPU_KINDS = (KERNEL, MEMCPY, PEER_MEMCPY, MEMSET)  # KERNEL is CUPTI's CONCURRENT_KERNEL
 API_KINDS = (RUNTIME, DRIVER)
 
-_SHAPE = [f"{part}_{axis}" for part in ("grid", "block") for axis in "xyz"]
 _NUMBERS = dict.fromkeys(["start_ns", "end_ns", "bytes"], "i8") | dict.fromkeys(
-    ["device", "stream", "thread", *_SHAPE, "registers", "shared_bytes"], "i4"
+    ["device", "stream", "thread", *SHAPE, "registers", "shared_bytes"], "i4"
 )
 
 # Each field's type and offset. `key` tells the names of one kind apart: a string's address, a
@@ -33,7 +33,7 @@ _CALL = {"key": ("u4", 4), "start_ns": ("i8", 8), "end_ns": ("i8", 16), "thread"
 LAYOUTS = {
     KERNEL: _ON_GPU
     | {"registers": ("u2", 6), "device": ("i4", 40), "stream": ("i4", 48)}
-    | {field: ("i4", 52 + 4 * i) for i, field in enumerate([*_SHAPE, "static", "dynamic"])}
+    | {field: ("i4", 52 + 4 * i) for i, field in enumerate([*SHAPE, "static", "dynamic"])}
     | {"call": ("u4", 92), "key": ("u8", 104)},
     MEMCPY: _COPY | {"call": ("u4", 44)},
     PEER_MEMCPY: _COPY | {"call": ("u4", 60)},
@@ -45,14 +45,11 @@ LAYOUTS = {
 }
 
 _SMALLEST_RECORD = 16
-_DIRECTIONS = dict(
-    enumerate(
-        ["HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"], start=1
-    )
-)
+_DIRECTIONS = ["HtoD", "DtoH", "HtoA", "AtoH", "AtoA", "AtoD", "DtoA", "DtoD", "HtoH", "PtoP"]
 _CALLBACK_DOMAINS = {DRIVER: 1, RUNTIME: 2}
 
 Records = dict[int, pd.DataFrame]  # by kind
+Timing = tuple[str, int, int, int]  # of a CPU kernel: name, thread, start, end
 
 
 @cached_njit()
@@ -103,8 +100,8 @@ def to_tables(cupti: ctypes.CDLL, records: Records) -> tuple[list[pd.DataFrame],
     return list(records.values()), unfinished
 
 
-def cpu_table(timings: list[tuple[str, int, int, int]]) -> pd.DataFrame:
-    """From (name, thread, start, end). Thread ids are cut to 32 bits, as CUPTI cuts them."""
+def cpu_table(timings: list[Timing]) -> pd.DataFrame:
+    """Thread ids are cut to 32 bits, as CUPTI cuts them."""
     table = pd.DataFrame(timings, columns=["name", "thread", "start_ns", "end_ns"])
     table = table.assign(name=_labels(table["name"], str), section=_same("cpu", len(table)))
     return table.astype({"thread": "i4", "start_ns": "i8", "end_ns": "i8"})
@@ -162,7 +159,7 @@ def _name(cupti: ctypes.CDLL, kind: int, key: int) -> str:
     if kind == MEMSET:
         return "[CUDA memset]"
     if kind in GPU_KINDS:
-        return f"[CUDA memcpy {_DIRECTIONS.get(key, 'unknown')}]"
+        return f"[CUDA memcpy {dict(enumerate(_DIRECTIONS, start=1)).get(key, 'unknown')}]"
     name = ctypes.c_char_p()
     cupti.cuptiGetCallbackName(_CALLBACK_DOMAINS[kind], key, ctypes.byref(name))
     if not name.value:  # a driver newer than libcupti has calls that it cannot name

@@ -14,6 +14,7 @@ from workbench.profiling.names import short_name
 
 SECTIONS = {"gpu": "GPU activities", "cpu": "CPU kernels", "api": "API calls"}
 COLUMNS = ["section", "name", "share", "total_s", "calls", "avg_s", "min_s", "max_s"]
+SHAPE = [f"{part}_{axis}" for part in ("grid", "block") for axis in "xyz"]
 FORMULA_STARTS = "=+-@\t\r'"  # a spreadsheet runs such a cell, unless an apostrophe comes first
 
 _LINE = "{:>16}  {:>7}  {:>8}  {:>8}  {:>8}  {:>8}  {:>8}  {}"
@@ -44,9 +45,8 @@ def format_bytes(count: float) -> str:
 
 def summarize(events: pd.DataFrame, by: str = "section") -> pd.DataFrame:
     """From a row per event to a row per name."""
-    durations = (events.end_ns - events.start_ns).groupby(
-        [events[by], events["name"]], observed=True
-    )
+    keys = [events[by], events["name"]]
+    durations = (events.end_ns - events.start_ns).groupby(keys, observed=True)
     rows = durations.agg(total_s="sum", avg_s="mean", min_s="min", max_s="max") / 1e9
     return rows.assign(calls=durations.size()).reset_index().astype({by: str, "name": str})
 
@@ -80,21 +80,8 @@ class Profile:
     wall_s: float | None = None
     events: pd.DataFrame | None = None
 
-    def fill(
-        self,
-        events: pd.DataFrame,
-        *,
-        wall_s: float | None = None,
-        dropped: int = 0,
-        source: str = "",
-        note: str = "",
-        notes: Iterable[str] = (),
-    ) -> Self:
-        """Ends a capture. `note` and the count of dropped records join `notes` here."""
+    def fill(self, events: pd.DataFrame) -> Self:
         self.rows, self.events = summarize(events), events
-        self.wall_s, self.dropped, self.source, self.note = wall_s, dropped, source, note
-        lost = f"{dropped:,} records were dropped or unfinished: totals are too low."
-        self.notes += filter(None, [note, lost if dropped else "", *notes])
         return self
 
     def to_frame(self) -> pd.DataFrame:
@@ -102,11 +89,9 @@ class Profile:
         if self.rows is None:
             raise RuntimeError("The profile is not finished: read it after the `with` block.")
         rows = self.rows.assign(place=self.rows.section.map(list(SECTIONS).index))
-        rows["share"] = (rows.total_s / rows.groupby("section").total_s.transform("sum")).fillna(
-            0.0
-        )
+        rows["share"] = rows.total_s / rows.groupby("section").total_s.transform("sum")
         rows = rows.sort_values(["place", "total_s"], ascending=[True, False], ignore_index=True)
-        return rows[COLUMNS]
+        return rows[COLUMNS].fillna({"share": 0.0})
 
     @property
     def kernels(self) -> pd.DataFrame:
@@ -128,8 +113,7 @@ class Profile:
     @property
     def launches(self) -> pd.DataFrame:
         """A row per kernel launch, in order: its time, grid, block, registers and shared memory."""
-        shape = [f"{part}_{axis}" for part in ("grid", "block") for axis in "xyz"]
-        events = self.gpu_events(*shape, "registers", "shared_bytes")
+        events = self.gpu_events(*SHAPE, "registers", "shared_bytes")
         events.insert(1, "start_s", (events.start_ns - events.start_ns.min()) / 1e9)
         events.insert(2, "time_s", (events.pop("end_ns") - events.pop("start_ns")) / 1e9)
         return events[events.grid_x > 0].sort_values("start_s", ignore_index=True)
@@ -162,17 +146,17 @@ class Profile:
 
         return bars(self.to_frame(), top)
 
-    def timeline(self, **options: Any) -> Any:
-        """A plot of what ran when, by stream."""
+    def timeline(self, start: float = 0.0, end: float | None = None) -> Any:
+        """A plot of what ran when, by stream. `start` and `end` zoom in, in seconds."""
         from workbench.ui.timeline_plot import timeline
 
-        return timeline(self, **options)
+        return timeline(self, start, end)
 
     def save_trace(self, path: str | PathLike[str]) -> None:
         """Writes the events as a trace that Perfetto opens."""
-        from workbench.profiling.timeline import save_trace
+        from workbench.profiling.timeline import lanes, trace
 
-        save_trace(self, path)
+        write_atomically(path, trace(lanes(self)))
 
     def to_csv(self, path: str | PathLike[str]) -> None:
         """Writes `to_frame()` for a spreadsheet, or for `read_profile`."""

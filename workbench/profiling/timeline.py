@@ -2,11 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from os import PathLike
 
 import pandas as pd
 
-from workbench.files import write_atomically
 from workbench.profiling.names import short_name
 from workbench.profiling.table import Profile
 
@@ -17,7 +15,7 @@ def lanes(prof: Profile, details: bool = True) -> dict[str, pd.DataFrame]:
     """The events of each stream, then of each thread, by the lane's label."""
     events = prof.events
     if events is None or events.empty:
-        raise ValueError("This profile has no timestamps: only a capture in which work ran does.")
+        raise ValueError("This profile has no timestamps: it is empty, or was read from a log.")
     found = {}
     shown = events if details else events[["section", "name", "start_ns", "end_ns"]]
     for section, places in _PLACES.items():
@@ -30,12 +28,8 @@ def lanes(prof: Profile, details: bool = True) -> dict[str, pd.DataFrame]:
     return found
 
 
-def save_trace(prof: Profile, path: str | PathLike[str]) -> None:
-    """Writes Chrome's trace event format."""
-    write_atomically(path, _trace(lanes(prof)))
-
-
-def _trace(lanes: dict[str, pd.DataFrame]) -> Iterator[bytes]:
+def trace(lanes: dict[str, pd.DataFrame]) -> Iterator[bytes]:
+    """A file in Chrome's trace event format."""
     origin = min(lane.start_ns.min() for lane in lanes.values())
     yield b'{"displayTimeUnit": "ns", "traceEvents": ['
     for number, (label, lane) in enumerate(lanes.items(), start=1):
