@@ -99,7 +99,8 @@ def _exchange(
                     store(patch, tap, t, load(image, row, t + shift, zero), 1)
                 for t in range(ragged, last):
                     patch[tap, t] = image[row, t + shift]
-                patch[tap, start:first] = patch[tap, last:stop] = ZERO
+                if last - first < stop - start:
+                    patch[tap, start:first] = patch[tap, last:stop] = ZERO
             v += 1
             if v == kw:
                 c, u, v = (c, u + 1, 0) if u + 1 < kh else (c + 1, 0, 0)
