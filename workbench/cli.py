@@ -103,7 +103,8 @@ def open_lab(folder: Path, jupyter_options: Sequence[str]) -> None:
             Path(jupyter_data_dir()).mkdir(parents=True, exist_ok=True)
             TemporaryFile(dir=jupyter_data_dir()).close()
         except OSError:  # a read-only home, where Jupyter would not start
-            os.environ.update(JUPYTER_DATA_DIR=scratch, JUPYTERLAB_WORKSPACES_DIR=scratch)
+            os.environ["JUPYTER_DATA_DIR"] = scratch
+            start.append(f"--LabApp.workspaces_dir={scratch}")
         LabApp.launch_instance([*start, *jupyter_options])
 
 
