@@ -26,12 +26,9 @@ def compare(before: Profile, after: Profile) -> Comparison:
     if not (isinstance(before, Profile) and isinstance(after, Profile)):
         raise TypeError("compare takes two profiles, from wb.profile or wb.read_profile")
     old, new = before.to_frame(), after.to_frame()
-    twins = pd.merge(*map(_unique_bases, (old, new)), on=["section", "base"])
-    renamed = dict(zip(zip(twins.section, twins.name_x), twins.name_y))
-    old["name"] = pd.Series(
-        [renamed.get(key, key[1]) for key in zip(old.section, old["name"])], dtype=str
-    )
     keys, sides = ["section", "name"], ("_before", "_after")
+    twins = pd.merge(*map(_unique_bases, (old, new)), on=["section", "base"], suffixes=("", "_new"))
+    old["name"] = old.merge(twins, "left", keys).name_new.fillna(old["name"])
     rows = old.merge(new, "outer", keys, suffixes=sides, indicator="found")
     rows["found"] = rows.found.map({"both": "both", "left_only": "before", "right_only": "after"})
     rows["speedup"] = rows.avg_s_before / rows.avg_s_after

@@ -25,14 +25,12 @@ class Findings(pd.DataFrame):
     """A DataFrame of level, rule and message, shown without cutting the messages short."""
 
     def __repr__(self) -> str:
-        lines = (f"{level}: {rule}. {text}" for level, rule, text in self.to_numpy()[:, :3])
+        lines = self.level + ": " + self.rule + ". " + self.message
         return "\n".join(textwrap.fill(line, 100, subsequent_indent="    ") for line in lines)
 
     def _repr_html_(self) -> str:
-        items = "".join(
-            f"<li><b>{'Warning: ' * (level == 'warning')}{rule}.</b> {escape(text)}</li>"
-            for level, rule, text in self.to_numpy()[:, :3]
-        )
+        titles = self.rule.mask(self.level == "warning", "Warning: " + self.rule)
+        items = "".join("<li><b>" + titles + ".</b> " + self.message.map(escape) + "</li>")
         return f'<ul class="wb-findings tex2jax_ignore mathjax_ignore">{items}</ul>'
 
 

@@ -17,6 +17,8 @@ COLUMNS = ["section", "name", "share", "total_s", "calls", "avg_s", "min_s", "ma
 SHAPE = [f"{part}_{axis}" for part in ("grid", "block") for axis in "xyz"]
 FORMULA_STARTS = "=+-@\t\r'"  # a spreadsheet runs such a cell, unless an apostrophe comes first
 
+_TITLES = {"section": "Type", "share": "Time(%)", "total_s": "Time", "calls": "Calls"}
+_TITLES |= {"avg_s": "Avg", "min_s": "Min", "max_s": "Max", "name": "Name"}
 _LINE = "{:>16}  {:>7}  {:>8}  {:>8}  {:>8}  {:>8}  {:>8}  {}"
 _STYLE = (
     "<style>.wb-profile td {white-space: nowrap} .wb-profile tr > :last-child "
@@ -196,18 +198,12 @@ class Profile:
 
 def as_text(rows: pd.DataFrame) -> pd.DataFrame:
     titles = rows.section.map(lambda section: f"{SECTIONS[section]}:")
-    return pd.DataFrame(
-        {
-            "Type": titles.mask(titles.duplicated(), ""),
-            "Time(%)": rows.share.map("{:.2%}".format),
-            "Time": rows.total_s.map(format_time),
-            "Calls": rows.calls,
-            "Avg": rows.avg_s.map(format_time),
-            "Min": rows.min_s.map(format_time),
-            "Max": rows.max_s.map(format_time),
-            "Name": rows["name"],
-        }
+    text = rows.assign(
+        section=titles.mask(titles.duplicated(), ""),
+        share=rows.share.map("{:.2%}".format),
+        **rows.filter(regex="_s$").map(format_time),
     )
+    return text[list(_TITLES)].rename(columns=_TITLES)
 
 
 def as_html(rows: pd.DataFrame, above: Iterable[str] = ()) -> str:

@@ -60,10 +60,8 @@ class Kernel:
         return Kernel(self.source, self.name, changed, device=self.device, target=self.target)
 
     def __repr__(self) -> str:
-        return (
-            "{name} for {target}: {registers} registers, {shared_bytes} bytes of shared memory, "
-            "{spill_bytes} bytes spilled"
-        ).format(name=self.name, target=self.target, **self.resources)
+        use = "{registers} registers, {shared_bytes} bytes of shared memory, {spill_bytes} bytes"
+        return f"{self.name} for {self.target}: {use.format(**self.resources)} spilled"
 
     def __call__(
         self, *args: Any, grid: Size, block: Size, shared: int = 0, stream: Any = None
@@ -126,9 +124,8 @@ class Kernel:
         """Checks the arguments, and explains a fault that leaves the GPU unusable."""
         if len(args) != len(self.parameters):
             names = ", ".join(parameter.name for parameter in self.parameters)
-            raise TypeError(
-                f"{self.name}({names}) takes {len(self.parameters)} arguments, not {len(args)}"
-            )
+            count = len(self.parameters)
+            raise TypeError(f"{self.name}({names}) takes {count} arguments, not {len(args)}")
         try:
             values = [parameter.accept(arg) for parameter, arg in zip(self.parameters, args)]
             order = place([v for v in values if type(v) is DeviceArray], self.device, stream)

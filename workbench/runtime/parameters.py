@@ -18,16 +18,14 @@ class Parameter(NamedTuple):
 
     def accept(self, value: Any) -> np.ndarray | DeviceArray | None:
         """The array itself, or a value as an array of the parameter's type."""
-        return self._array(value) if self.is_array else self._value(value)
-
-    def _array(self, value: Any) -> np.ndarray | DeviceArray | None:
+        if not self.is_array:
+            return self._value(value)
         if value is None:
             return None
         array = value if isinstance(value, np.ndarray) else device_view(value)
         if array is None:
-            raise TypeError(
-                f"{self.name} must be a NumPy or device array, not {type(value).__name__}"
-            )
+            kind = type(value).__name__
+            raise TypeError(f"{self.name} must be a NumPy or device array, not {kind}")
         if getattr(value, "itemsize", array.dtype.itemsize) != array.dtype.itemsize:
             raise TypeError(f"{self.name} is {value.dtype}: pass a view of it as whole numbers")
         if array.dtype.hasobject or (self.dtype.kind != "V" and array.dtype != self.dtype):

@@ -66,7 +66,6 @@ def _run(shell: InteractiveShell, cell: str) -> object:
     if tree.body and isinstance(statement := tree.body[-1], ast.Expr):
         last = statement.value
         tree.body.pop()
-    exec(compile(tree, filename, "exec"), shell.user_global_ns, shell.user_ns)
-    return eval(
-        compile(ast.Expression(last), filename, "eval"), shell.user_global_ns, shell.user_ns
-    )
+    scopes = shell.user_global_ns, shell.user_ns
+    exec(compile(tree, filename, "exec"), *scopes)
+    return eval(compile(ast.Expression(last), filename, "eval"), *scopes)
