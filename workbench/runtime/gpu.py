@@ -69,7 +69,10 @@ class Gpu:
         if error is None:
             return
         if isinstance(error, self.driver.MemoryError):
-            raise MemoryError(f"{self.model} is out of memory.") from error
+            raise MemoryError(
+                f"{self.model} is out of memory. Use smaller inputs or batches, or delete the "
+                "device arrays and models that you no longer need."
+            ) from error
         if isinstance(error, self.driver.Error):
             raise DeviceError(
                 f"{self.model}: {error}. If later calls fail too, restart the Python kernel."

@@ -43,6 +43,8 @@ class Pool:
     def __init__(self, gpu: "Gpu") -> None:
         self._gpu = gpu
         self._shelves: defaultdict[int, list[Any]] = defaultdict(list)
+        # Or the collector, finding a block in a cycle, would finalise the memory under it too.
+        self._owned: dict[int, Any] = {}
 
     def allocate(self, nbytes: int) -> Block:
         size = _rounded_up(nbytes)
@@ -50,14 +52,16 @@ class Pool:
         try:
             return Block(shelf.pop(), shelf)
         except IndexError:
-            return Block(self._from_driver(size), shelf)
+            allocation = self._from_driver(size)
+            self._owned[id(allocation)] = allocation
+            return Block(allocation, shelf)
 
     def release(self) -> None:
         """Gives the idle blocks back to the driver."""
         for shelf in list(self._shelves.values()):
             with suppress(IndexError):
                 while True:
-                    shelf.pop().free()
+                    self._owned.pop(id(shelf.pop())).free()
 
     def _from_driver(self, size: int) -> Any:
         gpu = self._gpu

@@ -157,7 +157,12 @@ class Loop(Generic[ModelEngine]):
                     engine.begin_epoch(*plan(before.epoch))
                     begun = before.epoch
                 batches = min(count, job.batches - before.batch)
-                engine.run(before.batch, batches, before.step, optimizer)
+                try:
+                    engine.run(before.batch, batches, before.step, optimizer)
+                except MemoryError:  # some of the updates may have been made
+                    engine.collect()
+                    self._go_back([*self._snapshots][-1])
+                    raise
                 plan(before.epoch + 1)  # while the device works
                 loss, regularization = engine.collect()
                 seconds = time.perf_counter() - started
@@ -209,6 +214,12 @@ class Loop(Generic[ModelEngine]):
         self._trained_engine().snapshot(slot)
         self._snapshots[slot] = self._position
 
+    def _go_back(self, slot: str) -> None:
+        self._trained_engine().restore(slot)
+        self._position = self._snapshots[slot]
+        self._snapshots.clear()
+        del self._history[self._position.epoch :]
+
     def _is_sound(self, loss: float, job: Job) -> bool:
         lowest = self._position.lowest_loss
         return loss < (math.inf if lowest is None else EXPLOSION * max(lowest, job.chance_loss))
@@ -225,10 +236,7 @@ class Loop(Generic[ModelEngine]):
             engine.run(0, 1, self._position.step, optimizer)
             if not self._is_sound(engine.collect()[0] / min(job.batch_size, job.rows), job):
                 slot = older[0]
-        engine.restore(slot)
-        self._position = self._snapshots[slot]
-        self._snapshots.clear()
-        del self._history[self._position.epoch :]
+        self._go_back(slot)
 
         suspects = {name: value for name, value in job.amplifiers.items() if value >= 10}
         for name in ("weight_decay", "l1"):
