@@ -86,3 +86,8 @@ def test_sweep_refuses_bad_input():
         wb.sweep(divide, {"a": "tanh"})
     with pytest.raises(TypeError, match="must return a dict"):
         wb.sweep(lambda a: a, {"a": [1]})
+
+
+def test_a_result_never_hides_a_setting():
+    table = wb.sweep(lambda loss: {"loss": 0.5}, {"loss": ["marginal"]})
+    assert table.to_dict("records") == [{"loss": "marginal", "loss_result": 0.5}]

@@ -21,7 +21,7 @@ class SweepFile:
     def __init__(
         self, path: str | os.PathLike[str], function: Any, inputs: Any, settings: Sequence[Any]
     ) -> None:
-        self.path, self.settings = Path(path).absolute(), settings
+        self.path, self.settings = Path(path).expanduser().absolute(), settings
         self.experiment = fingerprint((function, sorted(inputs.items())))
         self.keys, repeats = [], Counter[str]()  # a setting that is listed twice is run twice
         for key in (fingerprint(sorted(setting.items())) for setting in settings):

@@ -30,6 +30,7 @@ def sweep(
     """Calls `function(**inputs, **setting)` for each setting; a row holds it and the dict returned.
 
     `grid` maps names to values, of which every combination is tried, or lists the settings.
+    A result that would hide a setting, such as `loss`, becomes `loss_result`.
     A setting that raises gets its message in an `error` column, and the others go on.
     Ctrl-C returns the rows that are done.
 
@@ -38,6 +39,8 @@ def sweep(
     progress: show a bar once the sweep has run for two seconds.
     callback: is given each new row as it finishes.
     """
+    if not (callable(function) and (callback is None or callable(callback))):
+        raise TypeError("function and callback must be functions, not the results of calling them")
     settings, inputs = _settings(grid), dict(inputs or {})
     file = None if path is None else SweepFile(path, function, inputs, settings)
     results = file.read() if file else {}
@@ -77,7 +80,7 @@ def _attempt(function: Callable[..., Values], inputs: Values, setting: Values) -
         return {"error": f"{type(error).__name__}: {error}"}
     if not isinstance(result, Mapping):
         raise TypeError(f"the function must return a dict, not {type(result).__name__}")
-    return dict(result)
+    return {key if setting.get(key, x) is x else f"{key}_result": x for key, x in result.items()}
 
 
 def _settings(grid: Grid) -> list[Mapping[str, Any]]:
