@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 def write_atomically(path: str | os.PathLike[str], parts: Iterable[bytes | memoryview]) -> None:
     """A crash, or another process, finds the whole of the old file or the whole of the new."""
-    path = Path(path).resolve()
+    path = Path(path).expanduser().resolve()
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: its folder does not exist")
     with TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:

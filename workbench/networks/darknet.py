@@ -14,18 +14,8 @@ import numpy as np
 
 from workbench.files import write_atomically
 from workbench.io.text import ENCODING, reading
+from workbench.networks import layers
 from workbench.networks.geometry import check_size
-from workbench.networks.layers import (
-    AvgPool,
-    Conv,
-    Dense,
-    Dropout,
-    Layer,
-    Local,
-    MaxPool,
-    as_stage,
-    output_shape,
-)  # fmt: skip
 from workbench.networks.stages import Schedule
 from workbench.training import SGD
 from workbench.training.checks import whole
@@ -80,11 +70,11 @@ class Section:
 
 def read_cfg(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """`Network`'s settings. What is overridden need not be supported."""
-    with reading(Path(path)):
-        net, *sections = _sections(Path(path))
+    with reading(path := Path(path).expanduser()):
+        net, *sections = _sections(path)
         with net.checked():
             settings = _settings(net, overrides)
-        shape, layers, parameters = settings["input_shape"], [], 0
+        shape, stack, parameters = settings["input_shape"], [], 0
         values = math.prod(shape)
         for section in sections:
             with section.checked():
@@ -95,17 +85,15 @@ def read_cfg(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> dict
                     if (kind := section.take("type", "sse")) != "sse":
                         raise ValueError(f"type={kind} is not supported, only sse")
                     continue
-                layers.append(_layer(section, shape))
-                stage = as_stage(layers[-1], "", shape)
-                shape = output_shape(stage)
-                parameters, values = (
-                    parameters + getattr(stage, "size", 0),
-                    values + math.prod(shape),
-                )
+                stack.append(_layer(section, shape))
+                stage = layers.as_stage(stack[-1], "", shape)
+                shape = layers.output_shape(stage)
+                parameters += getattr(stage, "size", 0)
+                values += math.prod(shape)
                 check_size("a batch's layers", (settings["batch_size"], values))
                 if parameters > MOST_PARAMETERS:
                     raise ValueError(f"{parameters:,} parameters pass the limit of 2^30")
-    return {"layers": layers, "loss": "squared"} | settings | dict(overrides)
+    return {"layers": stack, "loss": "squared"} | settings | dict(overrides)
 
 
 def _sections(path: Path) -> list[Section]:
@@ -157,32 +145,32 @@ def _settings(net: Section, overrides: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _layer(section: Section, shape: tuple[int, ...]) -> Layer:
+def _layer(section: Section, shape: tuple[int, ...]) -> layers.Layer:
     take = section.take
     if section.name == "dropout":
-        return Dropout(take("probability", 0.5))
+        return layers.Dropout(take("probability", 0.5))
     if section.name == "avgpool":
-        return AvgPool()
+        return layers.AvgPool()
     if section.name == "maxpool":
         size = take("size", stride := take("stride", 1))
         total = take("padding", size - 1)
-        return MaxPool(size, stride=stride, padding=((total // 2, total - total // 2),) * 2)
+        return layers.MaxPool(size, stride=stride, padding=((total // 2, (total + 1) // 2),) * 2)
     if section.name not in ("connected", "convolutional", "local"):
         raise ValueError("this section is not supported")
     if (rate := take("learning_rate", 1.0)) not in (0, 1):
         raise ValueError(f"learning_rate={rate} is not supported in a layer, only 0 or 1")
     common = {"activation": take("activation", "logistic"), "trainable": rate == 1}
     if section.name == "connected":
-        return Dense(take("output", 1), **common)
+        return layers.Dense(take("output", 1), **common)
     filters, size, pad = take("filters", 1), take("size", 1), take("pad", 0)
     common["stride"] = stride = whole("stride", take("stride", 1), 1)
     if section.name == "convolutional":
         padding = take("padding", 0)
-        return Conv(filters, size, padding=size // 2 if pad else padding, **common)
+        return layers.Conv(filters, size, padding=size // 2 if pad else padding, **common)
     # Darknet sizes a local layer as if pad were a flag, but cuts patches as if it were pixels.
     if pad and any((n - 1) // stride != (n + 2 * pad - size) // stride for n in shape[1:]):
         raise ValueError(f"pad={pad} makes Darknet scramble patches; use 0, or (size - 1) / 2")
-    return Local(filters, size, padding=pad, **common)
+    return layers.Local(filters, size, padding=pad, **common)
 
 
 def _file_order(names: Any) -> list[str]:
@@ -193,7 +181,7 @@ def read_weights(
     path: str | os.PathLike[str], shapes: Mapping[str, tuple[int, ...]]
 ) -> tuple[dict[str, np.ndarray], int]:
     """The parameters, and the count of images that they were trained on."""
-    path, arrays = Path(path), {}
+    path, arrays = Path(path).expanduser(), {}
     with reading(path), path.open("rb") as file:
         major, minor, _ = struct.unpack("<3i", file.read(12).ljust(12))
         is_new = 10 * major + minor >= 2 and max(major, minor) < 1000

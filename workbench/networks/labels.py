@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from workbench.runtime.interop import device_view
+from workbench.training.checks import whole
 
 
 def as_labels(labels: Any) -> pd.Series:
@@ -20,6 +21,8 @@ def as_labels(labels: Any) -> pd.Series:
         if labels.ndim != 1:
             raise ValueError(f"labels must be one value for each row, not shaped {labels.shape}")
     series = pd.Series(labels)
+    if any(isinstance(label, list | np.ndarray) for label in series.head(1)):
+        raise ValueError("labels must be one value for each row, not a one-hot list")
     if series.isna().any():
         raise ValueError(f"the label of row {series.isna().argmax()} is missing")
     return series
@@ -74,7 +77,11 @@ def pack(classes: pd.Series) -> np.ndarray:
 
 
 def unpack(content: np.ndarray) -> pd.Series:
-    table = pa.ipc.open_stream(content.tobytes()).read_all()
+    try:
+        table = pa.ipc.open_stream(content.tobytes()).read_all()
+    except OSError as error:
+        raise ValueError(f"its classes are damaged ({error})") from error
+    whole("the count of classes", len(table), 1, 8 * len(content))
     if table.column_names == ["classes"]:
         values = table.to_pandas()["classes"].rename(None)
     else:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from workbench.networks.geometry import ACTIVATIONS, Geometry, fit_window
 from workbench.networks.stages import Drop, Filters, Pool, Stage
-from workbench.training.checks import number, one_of
+from workbench.training.checks import number, one_of, whole
 
 Shape = tuple[int, int, int]
 
@@ -88,7 +88,8 @@ def as_stage(layer: Layer, name: str, shape: Shape, is_1d: bool = False) -> Stag
             raise ValueError("the padding leaves a window with no pixel in it")
         return Pool(pool, maximum=not isinstance(layer, AvgPool))
     if isinstance(layer, Dense):
-        geometry = fit_window((math.prod(shape), 1, 1), layer.outputs, 1, shared=True)
+        outputs = whole("outputs", layer.outputs, 1)
+        geometry = fit_window((math.prod(shape), 1, 1), outputs, 1, shared=True)
     elif isinstance(layer, Local):
         settings = layer.window, layer.stride, layer.padding, layer.dilation
         geometry = slide(layer.filters, *settings, shared=layer.shared)

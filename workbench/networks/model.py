@@ -13,7 +13,7 @@ from scipy.special import log_softmax
 
 from workbench.networks import darknet
 from workbench.networks.cuda_engine import CudaEngine, all_finite
-from workbench.networks.geometry import check_size
+from workbench.networks.geometry import MOST_VALUES, check_size
 from workbench.networks.labels import as_labels, class_numbers, find_classes, pack, unpack
 from workbench.networks.layers import Conv, Layer, as_stage, output_shape, parameter_shapes
 from workbench.networks.stages import Blueprint, Filters, NetworkEngine, Schedule
@@ -263,11 +263,10 @@ class Network(Model[NetworkEngine]):
     def _start(self, arrays: Arrays, batch_size: int | None = None) -> None:
         """Draws any missing weights as Darknet means to, at every position. Biases are zero."""
         arrays = dict(arrays)
-        widths = [math.prod(output_shape(stage)) for stage in self._blueprint.stages]
-        rows = batch_size or min(self._settings["batch_size"], 4096)
-        check_size(
-            "a batch's layers", (rows, math.prod(self._settings["input_shape"]) + sum(widths))
-        )
+        shapes = self._blueprint.input_shape, *map(output_shape, self._blueprint.stages)
+        values = sum(map(math.prod, shapes))
+        rows = batch_size or min(self._settings["batch_size"], 4096, MOST_VALUES // values or 1)
+        check_size("a batch's layers", (rows, values))
         for layer, stage in zip(self._settings["layers"], self._blueprint.stages):
             if isinstance(stage, Filters) and (name := f"W{stage.name}") not in arrays:
                 random, shape = self._random(WEIGHT_STREAM, int(stage.name)), self._shapes[name]
@@ -302,6 +301,6 @@ class Network(Model[NetworkEngine]):
         packed = arrays.pop("classes", None)
         network = super()._import(description, arrays, device)
         network.classes = None if packed is None else unpack(packed)
-        if network._classes().nunique() != network._blueprint.outputs:
+        if network.classes is not None and network.classes.nunique() != network._blueprint.outputs:
             raise ValueError(f"it must have {network._blueprint.outputs} distinct classes")
         return network

@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, is_dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from workbench.files import write_atomically
-from workbench.training.optimizers import OPTIMIZERS
 
 FORMAT = "workbench"
 VERSION = "1"
@@ -33,7 +33,7 @@ def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arr
 
 
 def read(
-    path: str | os.PathLike[str], classes: Mapping[str, type] = OPTIMIZERS
+    path: str | os.PathLike[str], classes: Mapping[str, type]
 ) -> tuple[dict[str, Any], Arrays]:
     """`classes` are the only dataclasses that the description may name."""
 
@@ -42,6 +42,8 @@ def read(
             return fields
         return classes[fields.pop("class")](**{name: _tuples(x) for name, x in fields.items()})
 
+    if (path := Path(path).expanduser()).is_dir():
+        raise ValueError("it is a folder")
     try:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
