@@ -14,7 +14,8 @@
 //
 // OUTPUT is DISTANCES, the raw SUMS of each segment (blockIdx.y), or each row's k NEIGHBOURS among
 // the block's tiles, which it keeps in shared memory. ALIGNED: each row of y starts on 16 bytes.
-// LONG: the series have several runs.
+// LONG: the series have several runs. PACKED (Hopper): `pack_slabs` has laid every slab out in
+// advance, so that the copy engine fills a stage, and no warp waits at a barrier.
 #include "metrics.cuh"
 #include "topk.cuh"
 
@@ -77,6 +78,48 @@ __device__ inline void copy_slab(real* stage, const real* series, int remaining,
   else
     copy_lines(remaining - place(line), length - start - int(offset));
 }
+
+__device__ inline void copy_x(real* stage, const real* x, int n, int top, int length, int start) {
+  const auto place = [](unsigned line) { return tile_row(line % THREADS_Y, line / THREADS_Y); };
+  copy_slab<HEIGHT, 1, true>(stage, x + int64(top) * length, n - top, length, start, place);
+}
+
+__device__ inline void copy_y(real* stage, const real* y, int m, int left, int length, int start) {
+  const auto place = [](unsigned line) { return tile_column(line % THREADS_X, line / THREADS_X); };
+  copy_slab<WIDTH, ALIGNED ? PACK : 1, false>(stage, y + int64(left) * length, m - left, length,
+                                              start, place);
+}
+
+// For each slab, the packed lines are those of y's tiles and then those of x's.
+struct Packing {
+  int y_lines, x_lines;
+
+  __device__ Packing(int n, int m)
+      : y_lines(ceil_div(m, WIDTH) * WIDTH), x_lines(ceil_div(n, HEIGHT) * HEIGHT) {}
+  __device__ int at(unsigned start, int line) const {
+    return (start / SLAB * (y_lines + x_lines) + line) * PITCH;
+  }
+};
+
+#if PACKED
+// A block for each tile of y or of x, and each slab.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    pack_slabs(const real* x, const real* y, int n, int m, int length, real* packed) {
+  const Packing packing(n, m);
+  const int tile = blockIdx.x, x_tile = tile - packing.y_lines / WIDTH, start = blockIdx.y * SLAB;
+  real* const stage = dynamic_shared<real>();
+  if (x_tile < 0)
+    copy_y(stage, y, m, tile * WIDTH, length, start);
+  else
+    copy_x(stage, x, n, x_tile * HEIGHT, length, start);
+  commit_copies();
+  await_copies<0>();
+  __syncthreads();
+  packed += packing.at(start, x_tile < 0 ? tile * WIDTH : packing.y_lines + x_tile * HEIGHT);
+  for (int i = threadIdx.x; i < (x_tile < 0 ? WIDTH : HEIGHT) * PITCH / PACK; i += THREADS)
+    reinterpret_cast<Samples*>(packed)[i] = reinterpret_cast<const Samples*>(stage)[i];
+}
+#endif
 
 __device__ inline void accumulate_slab(Sums& sums, const real* stage, int samples, const Tile& tile,
                                        real p) {
@@ -205,7 +248,7 @@ struct Candidates {
 extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     pairwise(const real* x, const real* y, double p, int n, int m, int length, int groups, int span,
              int hop, real* out, long long out_stride, real* mirror, long long mirror_stride,
-             long long* indices, int k, long long first, long long skip) {
+             long long* indices, int k, long long first, long long skip, const real* packed) {
   const Job job{x, y, n, m, length, real(p)};
   const int group = blockIdx.x % groups, across = ceil_div(m, WIDTH);
   Tile tile{int(blockIdx.x / groups * HEIGHT), 0, int(threadIdx.x / THREADS_X),
@@ -228,42 +271,59 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   const int all_tiles = tiles;
   int ahead_tiles = tiles, ahead_left = tile.left, ahead_start = begin;
-  const auto copy_ahead = [&](int stage) {
+  __shared__ Arrival arrivals[STAGES];
+  __shared__ unsigned readers[STAGES];
+  const auto copy_ahead = [&](int stage, bool leads) {
     if (ahead_tiles > 0) {
-      real* to = stages + stage * STAGE;
-      const auto x_place = [](unsigned line) {
-        return tile_row(line % THREADS_Y, line / THREADS_Y);
-      };
-      const auto y_place = [](unsigned line) {
-        return tile_column(line % THREADS_X, line / THREADS_X);
-      };
-      const real* const xs = x + int64(tile.top) * length;
-      const real* const ys = y + int64(ahead_left) * length;
-      // If a slab is the whole series, each stage keeps its copy of x.
-      if (LONG || length > SLAB || all_tiles - ahead_tiles < STAGES)
-        copy_slab<HEIGHT, 1, true>(to, xs, n - tile.top, length, ahead_start, x_place);
-      copy_slab<WIDTH, ALIGNED ? PACK : 1, false>(to + HEIGHT * PITCH, ys, m - ahead_left, length,
-                                                  ahead_start, y_place);
+      real *const xs = stages + stage * STAGE, *const ys = xs + HEIGHT * PITCH;
+      if constexpr (!PACKED) {
+        // If a slab is the whole series, each stage keeps its copy of x.
+        if (LONG || length > SLAB || all_tiles - ahead_tiles < STAGES)
+          copy_x(xs, x, n, tile.top, length, ahead_start);
+        copy_y(ys, y, m, ahead_left, length, ahead_start);
+      } else if (leads) {
+        constexpr int LINE = PITCH * sizeof(real);
+        const Packing packing(n, m);
+        arrivals[stage].expect((HEIGHT + WIDTH) * LINE);
+        arrivals[stage].copy(xs, packed + packing.at(ahead_start, packing.y_lines + tile.top),
+                             HEIGHT * LINE);
+        arrivals[stage].copy(ys, packed + packing.at(ahead_start, ahead_left), WIDTH * LINE);
+      }
       ahead_start += SLAB;
       if (ahead_start >= end)
         ahead_start = begin, ahead_left = next_left(ahead_left), --ahead_tiles;
     }
-    commit_copies();
+    if (!PACKED) commit_copies();
   };
-  UNROLL for (int stage = 0; stage < STAGES - 1; ++stage) copy_ahead(stage);
+  if constexpr (PACKED) {
+    if (threadIdx.x < STAGES) arrivals[threadIdx.x].prepare(), readers[threadIdx.x] = 0;
+    __syncthreads();
+  }
+  UNROLL for (int stage = 0; stage < STAGES - !PACKED; ++stage) copy_ahead(stage, threadIdx.x == 0);
 
   int stage = 0;
+  unsigned turn = 0;
   const auto sum_run = [&](Sums& sums, int samples) {
     DO_NOT_UNROLL do {
-      await_copies<STAGES - 2>();
-      __syncthreads();  // this slab has arrived, and everyone has left the previous one
-      copy_ahead(stage == 0 ? STAGES - 1 : stage - 1);
+      if constexpr (PACKED) {
+        stage = turn % STAGES;
+        arrivals[stage].await(turn++ / STAGES);
+      } else {
+        await_copies<STAGES - 2>();
+        __syncthreads();  // this slab has arrived, and everyone has left the previous one
+        copy_ahead(stage == 0 ? STAGES - 1 : stage - 1, true);
+      }
       accumulate_slab(sums, stages + stage * STAGE, min(SLAB, samples), tile, job.p);
+      if constexpr (PACKED) {  // the last warp to leave a stage has it filled again
+        constexpr unsigned OTHERS = THREADS / 32 - 1;
+        __syncwarp();
+        copy_ahead(stage, lane_id() == 0 && atomicInc(readers + stage, OTHERS) == OTHERS);
+      }
       stage = stage == STAGES - 1 ? 0 : stage + 1;
     } while ((samples -= SLAB) > 0);
   };
 
-  for (DO_NOT_UNROLL; tiles > 0; --tiles, tile.left = next_left(tile.left)) {
+  DO_NOT_UNROLL for (; tiles > 0; --tiles, tile.left = next_left(tile.left)) {
     Sums sums = {};
     if constexpr (LONG) {
       // Indexed at run time, so that it lives in local memory and leaves the registers to the run.

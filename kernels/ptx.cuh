@@ -46,6 +46,40 @@ __device__ inline void await_copies() {
 #endif
 }
 
+// Tells when copies by Hopper's copy engine have arrived in shared memory.
+struct Arrival {
+  unsigned long long barrier;
+
+  // A block barrier must follow.
+  __device__ void prepare() {
+    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async;" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
+  // Begins a round, which ends when this many bytes have been copied.
+  __device__ void expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  __device__ void copy(void* to, const void* from, int bytes) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(this))
+        : "memory");
+  }
+
+  __device__ void await(unsigned round) {
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}" ::
+            "r"(shared_address(this)),
+        "r"(round % 2)
+        : "memory");
+  }
+};
+
 // A hint that these bytes, a multiple of 16, will be read soon.
 __device__ inline void prefetch_to_l2(const void* start, int bytes) {
 #if __CUDA_ARCH__ >= 900

@@ -107,24 +107,33 @@ def test_more_than_two_billion_distances(gpu, upload):
     assert np.array_equal(result[n - 3 :].get(), abs(x[n - 3 :] - x.T))
 
 
-@pytest.mark.parametrize("name", ["LARGE", "LARGE_SHORT", "ROWS_32", "ROWS_16", "ROWS_8", "ROW"])
+@pytest.mark.parametrize(
+    "name", [n for n, t in vars(cuda_plans).items() if type(t) is cuda_plans.Tiling]
+)
 @pytest.mark.parametrize(("metric", "length"), [("l1", 15), ("euclidean", 260), ("l1", 4100)])
 def test_every_tiling_gives_the_same_bits(gpu, monkeypatch, name, metric, length):
     x, y = series(203, length), series(391, length, seed=1)
     y[100:140] = x[:40] = 0
     y[7] *= 1e20
 
-    def results():
+    tiling = getattr(cuda_plans, name)
+    if tiling.packed and gpu.target != "sm_90a":
+        pytest.skip("needs Hopper's copy engine")
+
+    def forget_plans():
         cuda_plans.plan_pairwise.cache_clear()
+        cuda.bind_pairwise.cache_clear()
+
+    def results():
+        forget_plans()
         found = [wb.cdist(x, y, metric, device="cuda"), wb.cdist(y, metric=metric, device="cuda")]
         if name.startswith("LARGE"):
             found += wb.knn(x, y, 7, metric, device="cuda")
-        cuda_plans.plan_pairwise.cache_clear()
+        forget_plans()
         return found
 
     expected = results()
     assert_close(expected[0], distance.cdist(x, y, metric.replace("l1", "cityblock")))
-    tiling = getattr(cuda_plans, name)
     monkeypatch.setattr(cuda_plans, "choose_tiling", lambda *job: tiling)
     for result, wanted in zip(results(), expected, strict=True):
         assert np.array_equal(result, wanted)

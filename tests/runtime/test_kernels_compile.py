@@ -75,6 +75,7 @@ def test_every_file_is_listed():
 @pytest.mark.parametrize("file", BUILDS)
 def test_compiles(file, target):
     source = (resource_dir("kernels") / file).read_text(encoding="utf-8")
+    source = re.sub(r"#if PACKED.*?#endif", "", source, flags=re.DOTALL)
     names = re.findall(r"__global__ void (?:__launch_bounds__\(.*\)\s+)?(\w+)\(", source)
     assert names
     for defines in BUILDS[file]:
@@ -82,6 +83,11 @@ def test_compiles(file, target):
         for name in names:
             assert f".text.{name}".encode() in cubin
             assert compiler.argument_format(file, name)
+
+
+def test_packed_slabs_compile_for_hopper():
+    defines = pairwise(cuda_plans.PACKED_LONG, METRIC="CITYBLOCK")
+    assert b".text.pack_slabs" in compiler.compile_kernels("pairwise.cu", defines, "sm_90a")
 
 
 @pytest.fixture

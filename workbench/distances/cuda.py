@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from workbench.distances.cuda_plans import SEGMENT, dtw_cells, plan_pairwise, plan_wavefront
+from workbench.distances.cuda_plans import (
+    SCRATCH_BYTES,
+    SEGMENT,
+    dtw_cells,
+    plan_pairwise,
+    plan_wavefront,
+)
 from workbench.distances.metrics import Batch, Metric, Rescale
 from workbench.runtime import DeviceArray, Gpu, Stream
 from workbench.runtime.sizes import ceil_div, spans
 from workbench.runtime.streams import c_type
 from workbench.runtime.topk_cuda import WARP_LIST, Lists, smallest
-
-SCRATCH_BYTES = 1 << 29
 
 
 @lru_cache(maxsize=256)
@@ -32,7 +36,16 @@ def bind_pairwise(
     plan = plan_pairwise(gpu, metric.kind, dtype, n, m, length, aligned, 0)
     launch, sizes = plan.kernel.bind(plan.grid, plan.threads, plan.shared), (metric.p, *plan.sizes)
     return lambda stream, x, y, out, mirror: launch(
-        stream, x, y, *sizes, *_targets(out, mirror), 0, 0, 0, 0
+        stream,
+        x,
+        y,
+        *sizes,
+        *_targets(out, mirror),
+        0,
+        0,
+        0,
+        0,
+        plan.pack and plan.pack(stream, x, y),
     )
 
 
@@ -129,7 +142,7 @@ class CudaBackend:
         inputs = (x.values, y.values, metric.p, *plan.sizes)
         ranking = (found.indices, k, first, -x.size - 1 if skip is None else skip)
         launch = plan.kernel.bind(plan.grid, plan.threads, plan.shared)
-        launch(self.stream, *inputs, *_targets(found.values, None), *ranking)
+        launch(self.stream, *inputs, *_targets(found.values, None), *ranking, None)
         if not direct:
             smallest(self.stream, found.values, lists, indices=found.indices, merge=first > 0)
 

@@ -1,17 +1,19 @@
 """Fits the distance kernels to a job and a card. The constants were tuned on an H100."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from workbench.distances.metrics import LONGEST_FLOAT32_PATH
-from workbench.runtime import Gpu
+from workbench.runtime import DeviceArray, Gpu, Stream
 from workbench.runtime.gpu import Launcher
 from workbench.runtime.streams import c_type, ceil_div
 
 RUN, SEGMENT = 128, 4096  # the levels of a sum; see pairwise.cu
+SCRATCH_BYTES = 1 << 29
 
 
 class Tiling(NamedTuple):
@@ -26,6 +28,7 @@ class Tiling(NamedTuple):
     resident: int  # blocks on a multiprocessor, which caps the registers
     packs_at_once: int  # 16-byte packs of each series in one turn of the inner loop
     ahead: int  # columns whose samples are read a turn ahead
+    packed: bool = False  # slabs are laid out in advance for Hopper's copy engine
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -37,6 +40,8 @@ class Tiling(NamedTuple):
 
 
 LARGE = Tiling(8, 16, 8, 8, 128, 2, 3, 1, 3)
+PACKED = Tiling(8, 16, 8, 8, 128, 2, 4, 1, 1, packed=True)
+PACKED_LONG = Tiling(8, 16, 8, 8, 128, 2, 3, 2, 2, packed=True)  # with registers for several runs
 LARGE_SHORT = Tiling(8, 8, 8, 8, 64, 2, 6, 2, 2)  # for short series, and for less shared memory
 MEDIUM = Tiling(8, 16, 8, 4, 128, 2, 4, 2, 2)
 MEDIUM_SHORT = Tiling(8, 16, 8, 4, 64, 2, 3, 1, 2)  # the same, and for float64
@@ -61,6 +66,11 @@ def choose_tiling(gpu: Gpu, n: int, m: int, length: int, itemsize: int, list_byt
 
     roomy = LARGE.resident * LARGE.shared_bytes(list_bytes) < gpu.shared_bytes
     if length > 16 and roomy and suits(LARGE):
+        # Packing saves 4% of the arithmetic's time, and costs a launch and a copy of the input.
+        repaid = n * m >= 1000 * (n + m) and n * m * length > 2e9
+        fits = 4.5 * (n + m + 192) * (length + 31) < SCRATCH_BYTES
+        if repaid and fits and not list_bytes and gpu.target == "sm_90a":
+            return PACKED_LONG if length > RUN else PACKED
         return LARGE
     if suits(LARGE_SHORT):
         return LARGE_SHORT
@@ -74,6 +84,7 @@ class Plan(NamedTuple):
     shared: int
     groups: int  # blocks that share a tile of X
     sizes: tuple[int, ...]  # the kernel's arguments from n to hop
+    pack: Callable[..., DeviceArray] | None  # of (stream, x, y), if the kernel reads packed slabs
 
 
 @lru_cache(maxsize=256)
@@ -97,14 +108,24 @@ def plan_pairwise(
         "OUTPUT": "NEIGHBOURS" if k else "SUMS" if length > SEGMENT else "DISTANCES",
         **{name.upper(): value for name, value in tiling._asdict().items()},
     }
-    groups = ceil_div(across, span)
+    groups, threads = ceil_div(across, span), tiling.threads_y * tiling.threads_x
+
+    def pack(stream: Stream, x: DeviceArray, y: DeviceArray) -> DeviceArray:
+        slabs = ceil_div(length * dtype.itemsize, tiling.slab_bytes)
+        line, (height, width) = tiling.slab_bytes + 16, tiling.shape
+        scratch = stream.empty((slabs, down * height + across * width, line), np.uint8)
+        kernel, grid = gpu.kernel("pairwise.cu", "pack_slabs", **defines), (down + across, slabs)
+        kernel(stream, grid, threads, x, y, n, m, length, scratch, shared=width * line)
+        return scratch
+
     return Plan(
         gpu.kernel("pairwise.cu", "pairwise", **defines),
         (down * groups, ceil_div(length, SEGMENT)),
-        tiling.threads_y * tiling.threads_x,
+        threads,
         tiling.shared_bytes(list_bytes),
         groups,
         (n, m, length, groups, span, hop % across),
+        pack if tiling.packed else None,
     )
 
 
