@@ -7,6 +7,7 @@ import argparse
 from importlib import import_module
 
 from benchmarks import timing
+from benchmarks.timing import duration
 from workbench.runtime import Cpu, Gpu, select_device
 
 SUITES = [
@@ -14,20 +15,16 @@ SUITES = [
     "gpu_autoencoder",
     "gpu_local",
     "gpu_profiler",
+    "gpu_endurance",
     "cpu_distances",
     "cpu_autoencoder",
     "cpu_profiles",
     "cpu_local",
     "cluster",
+    "panels",
+    "wide",
 ]
 HEADER = "| work | ours | peer | speed-up | note |\n|---|---|---|---|---|"
-
-
-def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return "not run"
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
-    return f"{seconds * scale:.3g} {unit}"
 
 
 def line(row: timing.Row) -> str:
@@ -49,9 +46,13 @@ def main() -> None:
         parser.error(f"unknown suite: {', '.join(unknown)}")
     timing.run_gpu_peers = not arguments.no_peers
     device = select_device()
-    runnable = [suite for suite in SUITES if isinstance(device, Gpu) or suite.startswith("cpu")]
+    runnable = [
+        suite
+        for suite in SUITES
+        if isinstance(device, Gpu) or suite.startswith(("cpu", "panels", "wide"))
+    ]
     for suite in arguments.suites or runnable:
-        model = device.model if suite.startswith("gpu") else Cpu().model
+        model = device.model if suite.startswith(("gpu", "panels", "wide")) else Cpu().model
         print(f"\n{suite} on {model}\n\n{HEADER}")
         for row in import_module(f"benchmarks.{suite}").run():
             print(line(row), flush=True)

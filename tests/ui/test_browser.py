@@ -1,8 +1,10 @@
 """Drives the tutorials' panels in real JupyterLab. Screenshots go to pytest's temporary folder."""
 
+import base64
 import re
 
 import nbformat
+from test_profile_panel import HOSTILE, LOG
 
 from workbench.resources import resource_dir
 
@@ -20,6 +22,29 @@ def status(page, pattern):
 
 def epoch(text):
     return int(re.search(r"epoch (\d+)", text)[1])
+
+
+def command(page, name, arguments=None):
+    page.evaluate(
+        "([name, args]) => jupyterapp.commands.execute(name, args)", [name, arguments or {}]
+    )
+
+
+def go_dark(page):
+    command(page, "apputils:change-theme", {"theme": "JupyterLab Dark"})
+    page.locator("body[data-jp-theme-light='false']").wait_for(state="attached")
+    page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+
+def wait_for_still(page):
+    """Until the output that a save would keep holds the picture that the panel shows."""
+    shown = page.evaluate(
+        "async () => [...await (await fetch(document.querySelector('.wb-panel img').src)).bytes()]"
+    )
+    still = page.locator(f".jp-RenderedImage img[src$='{base64.b64encode(bytes(shown)).decode()}']")
+    still.wait_for(state="attached")
+    assert not still.is_visible()
+    return still
 
 
 def test_the_tour(run_all, tmp_path):
@@ -66,9 +91,7 @@ net = wb.Network((1, 28, 28), [wb.Local(8, 5, stride=2, activation="leaky"), wb.
 wb.ui.TrainingPanel(net, X[::5], y[::5], validation=(X[1::5], y[1::5]), epochs=4)
 """
     page, _ = run_all("network", notebook_of(code))
-    page.evaluate(
-        "jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})"
-    )
+    go_dark(page)
     panel = page.locator(".wb-panel")
     presses = [("Start", "^Finished.*epoch 4.*accuracy"), ("Reset", "^Ready")]
     presses += [("Step", "^Finished.*epoch 1"), ("Profile", "^Finished.*epoch 2")]
@@ -80,29 +103,68 @@ wb.ui.TrainingPanel(net, X[::5], y[::5], validation=(X[1::5], y[1::5]), epochs=4
     panel.get_by_role("button", name="Python").click()
     assert "model.fit(X, labels, epochs=2)" in panel.locator("pre").inner_text()
     page.screenshot(path=tmp_path / "python.png")
+    wait_for_still(page)
+
+    panel.locator(".wb-epochs input").fill("-1")
+    panel.get_by_role("button", name="Start").click()
+    status(page, "^ValueError: epochs")
 
 
 def test_the_distance_panel_in_the_dark_theme(run_all, tmp_path):
     page, _ = run_all("distances", notebook_of("import workbench as wb\nwb.ui.DistancePanel()"))
-    page.evaluate(
-        "jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})"
-    )
+    go_dark(page)
     status(page, r"\(7 of 150\)")
     page.locator(".wb-metric select").select_option("euclidean")
     status(page, r"\(13 of 150\)")
-    page.locator("#jupyterlab-splash").wait_for(state="detached")
     page.screenshot(path=tmp_path / "distances.png")
 
+    still = wait_for_still(page)
+    command(page, "docmanager:save")
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    page.reload()
+    still.wait_for(state="visible")
+    page.screenshot(path=tmp_path / "reopened.png")
 
-def test_running_a_cell_again_frees_its_earlier_panel(run_all):
+
+def test_fast_clicks_and_running_the_cell_again_leave_one_panel_and_no_loop(run_all):
     code = """
-import gc, workbench as wb
-display(wb.ui.DistancePanel())
+import gc, threading, workbench as wb
+display(wb.ui.TrainingPanel(wb.Autoencoder(), wb.datasets.movielens(), epochs=10**6))
 gc.collect()
-print("panels:", sum(type(thing) is wb.ui.DistancePanel for thing in gc.get_objects()))
+panels = sum(type(thing) is wb.ui.TrainingPanel for thing in gc.get_objects())
+print("left:", panels, sum(thread.name == "workbench-panel" for thread in threading.enumerate()))
 """
     page, _ = run_all("again", notebook_of(code))
-    page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
-    assert page.locator(".jp-OutputArea pre", has_text="panels:").inner_text().split()[1] == "1"
-    page.locator(".wb-metric select").select_option("euclidean")
-    status(page, r"\(13 of 150\)")
+    for button in ["Start", "Start", "Stop", "Step", "Reset", "Start"] * 4:
+        page.locator(".wb-panel").get_by_role("button", name=button).dispatch_event("click")
+    status(page, r"^Training.*epoch \d\d")
+    command(page, "notebook:run-all-cells")
+    assert page.locator(".jp-OutputArea pre", has_text="left:").inner_text().strip() == "left: 1 0"
+    page.locator(".wb-panel").get_by_role("button", name="Step").click()
+    status(page, "^Finished.*epoch 1,")
+
+
+def test_the_profile_panel(run_all, tmp_path):
+    code = """
+import workbench as wb
+wb.ui.ProfilePanel(wb.read_profile(wb.datasets.profile("dsstne-movielens")))
+"""
+    page, _ = run_all("profile", notebook_of(code))
+    panel, names = page.locator(".wb-panel"), page.locator(".wb-profile td:last-child")
+    status(page, "56 of 56")
+    assert "Copy call is waiting" in panel.locator(".wb-findings").inner_text()
+    page.screenshot(path=tmp_path / "light.png")
+
+    go_dark(page)
+    panel.locator(".wb-sort-by select").select_option("Calls")
+    panel.locator(".wb-filter input").fill("sgemm")
+    status(page, "4 of 56")
+    assert names.first.inner_text() == "maxwell_sgemm_128x128_raggedMn_nt"
+    page.screenshot(path=tmp_path / "dark.png")
+
+    panel.locator(".wb-filter input").fill("")
+    panel.locator(".wb-paste-a-log textarea").fill(LOG)
+    status(page, "2 of 2")
+    assert names.all_inner_texts() == [HOSTILE, "slow"]
+    assert panel.locator("img").count() == 1
+    wait_for_still(page)

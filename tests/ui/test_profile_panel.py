@@ -1,8 +1,7 @@
-"""Profiles on the screen: plots, and the panel, in Python and in real JupyterLab."""
+"""Profiles on the screen: plots, and the panel."""
 
 import pandas as pd
 import pytest
-from test_browser import notebook_of, status
 
 import workbench as wb
 from workbench.profiling import Profile
@@ -61,31 +60,3 @@ def test_the_panel_with_nothing_too_much_or_the_wrong_thing():
     assert "200 of 999" in wb.ui.ProfilePanel(Profile().fill(events.assign(end_ns=5))).status.value
     with pytest.raises(TypeError, match="read_profile"):
         wb.ui.ProfilePanel("log.txt")
-
-
-def test_the_panel_in_jupyterlab(run_all, tmp_path):
-    code = """
-import workbench as wb
-wb.ui.ProfilePanel(wb.read_profile(wb.datasets.profile("dsstne-movielens")))
-"""
-    page, _ = run_all("profile", notebook_of(code))
-    panel, names = page.locator(".wb-panel"), page.locator(".wb-profile td:last-child")
-    status(page, "56 of 56")
-    assert "Copy call is waiting" in panel.locator(".wb-findings").inner_text()
-    page.screenshot(path=tmp_path / "light.png")
-
-    page.evaluate(
-        "jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})"
-    )
-    panel.locator(".wb-sort-by select").select_option("Calls")
-    panel.locator(".wb-filter input").fill("sgemm")
-    status(page, "4 of 56")
-    assert names.first.inner_text() == "maxwell_sgemm_128x128_raggedMn_nt"
-    page.locator("#jupyterlab-splash").wait_for(state="detached")
-    page.screenshot(path=tmp_path / "dark.png")
-
-    panel.locator(".wb-filter input").fill("")
-    panel.locator(".wb-paste-a-log textarea").fill(LOG)
-    status(page, "2 of 2")
-    assert names.all_inner_texts() == [HOSTILE, "slow"]
-    assert panel.locator("img").count() == 1
