@@ -97,7 +97,6 @@ def test_failed_downloads_say_why_and_are_not_kept(publish, tmp_path):
 
 @pytest.mark.parametrize("name", MOVIELENS_FILES)
 def test_movielens_downloads(publish, monkeypatch, name):
-    pytest.importorskip("pyarrow")
     files = datasets.MOVIELENS[name][:2]
     zipped = publish(
         name, {f"ml-{name}/{f}": body for f, body in zip(files, MOVIELENS_FILES[name])}

@@ -104,9 +104,7 @@ def _read_text(path: Path, choices: Choices) -> tuple[pd.DataFrame, str]:
     return frame, decimal
 
 
-def _read_columns(
-    path: Path, layout: text.Layout, columns: dict[str, int], header: bool = False
-) -> pa.Table:
+def _read_columns(path: Path, layout: text.Layout, columns: dict, header: bool = False) -> pa.Table:
     step = 2 if layout.separator == "::" else 1  # read as ":", with empty columns between
     names = [str(position) for position in range(step * (len(layout.rows[0]) - 1) + 1)]
     for role, position in columns.items():

@@ -96,7 +96,8 @@ def _read_delimited(path: Path, header: bool | None) -> Table:
         raise ValueError(f"the header has {len(names)} names, but a row has {width} cells")
     table = [Column(*pair, layout.decimal) for pair in zip(names or range(width), grid.T[:width])]
     is_ucr = not header and path.suffix.lower() in (".tsv", ".txt", "")
-    return table, table[0] if is_ucr and table[0].kind in ("whole", "words") else None
+    is_label = is_ucr and (table[0].kind in ("words", "dates") or not table[0].has_fractions())
+    return table, table[0] if is_label else None
 
 
 def _has_header(layout: text.Layout) -> bool:
@@ -119,20 +120,19 @@ def _has_header(layout: text.Layout) -> bool:
     )
 
 
-def _read_sections(path: Path) -> tuple[list[str], list[tuple[str, str]]]:
-    """The lines before @data, and those after it, each with where it is."""
-    with path.open(encoding=text.ENCODING) as file:
-        lines = [(f"line {number}", line.strip()) for number, line in enumerate(file, 1)]
-    lines = [(where, line) for where, line in lines if line and line[0] not in "#%"]
+def _read_sections(path: Path) -> tuple[str, list[tuple[str, str]]]:
+    """The text before @data, and the lines after it, each with where it is."""
+    numbered = enumerate(map(str.strip, path.read_text(text.ENCODING).split("\n")), 1)
+    lines = [(f"line {number}", line) for number, line in numbered if line and line[0] not in "#%"]
     for position, (_, line) in enumerate(lines):
         if line.lower() == "@data":
-            return [line for _, line in lines[:position]], lines[position + 1 :]
+            return "\n".join(line for _, line in lines[:position]), lines[position + 1 :]
     raise ValueError("there is no @data line")
 
 
 def _read_ts(path: Path) -> Table:
     head, body = _read_sections(path)
-    flags = dict(re.findall(r"^@(\w+)\s+(\w+)", "\n".join(head).lower(), re.MULTILINE))
+    flags = dict(re.findall(r"^@(\w+)\s+(\w+)", head.lower(), re.MULTILINE))
     labelled = "true" in (flags.get("classlabel"), flags.get("targetlabel"))
     rows = []
     for where, line in body:
@@ -149,7 +149,7 @@ def _read_ts(path: Path) -> Table:
 def _read_arff(path: Path) -> Table:
     head, body = _read_sections(path)
     # A multichannel file has one relational attribute, whose inner attributes are the steps.
-    outer = re.sub(r"(?is)(\srelational)\n.*?@end", r"\1\n", "\n".join(head))
+    outer = re.sub(r"(?is)(\srelational)\n.*?@end", r"\1\n", head)
     attributes = re.findall(r"""(?im)^@attribute\s+('.*?'|".*?"|\S+)\s*(\S+)""", outer)
     names = [name.strip("'\"") for name, _ in attributes]
     kinds = [kind.lower() for _, kind in attributes]

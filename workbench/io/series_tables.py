@@ -22,9 +22,7 @@ ROLE_NAMES = {
     "ids": r"(series|sample|unique|item|case)?(id|name)|series|sample|" + "|".join(INDEX_NAMES),
     "time": r"(time|date|datetime|timestamp)(s|ms|sec|utc)?|t|ds|(time)?step|year|month|week|day",
 }
-MAY_BE_LONG = (
-    "this may be a long table, with a row per time step; name its columns (such as ids=0, time=1)"
-)
+MAY_BE_LONG = "this may be a long table, a row per time step; name its columns, as ids=0, time=1"
 
 
 @dataclass(eq=False)
@@ -48,13 +46,16 @@ class Column:
         if re.match(r"\d+[-/.]\d+[-/.]\d+|\d+:\d\d", str(self.cells[0])):
             return "dates"
         with suppress(ValueError):
-            whole, gaps = self.numbers == self.numbers.round(), np.isnan(self.numbers)
-            return "whole" if (whole | gaps).all() and whole.mean() >= 0.5 else "numbers"
+            is_whole = not self.has_fractions() and np.isnan(self.numbers).mean() <= 0.5
+            return "whole" if is_whole else "numbers"
         return "numbers" if any(map(text.is_number, {*self.cells} - text.GAPS)) else "words"
 
     @cached_property
     def distinct(self) -> int:
         return len({*self.cells})
+
+    def has_fractions(self) -> bool:
+        return bool((self.numbers > np.floor(self.numbers)).any())
 
     def counts_up(self) -> bool:
         steps = np.diff(self.numbers if self.kind in ("whole", "numbers") else [])
@@ -174,7 +175,7 @@ def _assign_roles(
     # With no name to go by, a column at either end may stand out by its numbers.
     if len(free) > 1 and free[0].kind != "lists" and not _numbered(free):
         first, last = table[0], table[-1]
-        has_fractions = any((column.numbers > np.floor(column.numbers)).any() for column in free)
+        has_fractions = any(column.has_fractions() for column in free)
         if first is free[0] and first.counts_up() and not free[1].counts_up():
             claim("ids" if first.kind == "whole" else "time", first)
         elif has_fractions and first.kind == "whole" and first.distinct > 1:
@@ -248,13 +249,11 @@ def _numbered(columns: list[Column]) -> set[Column]:
 def _runs_down(roles: dict[str, Column], samples: list[Column]) -> bool:
     """Whether each column is a series, as in a sensor's export."""
     if "time" not in roles:
-        if len(samples) == 1 and "labels" not in roles:
-            return True
-        if _may_be_channels(samples, roles.get("ids")):
+        is_single = len(samples) == 1 and "labels" not in roles
+        if not is_single and _may_be_channels(samples, roles.get("ids")):
             raise ValueError(f"{MAY_BE_LONG}, or say if time runs down: transpose=True or False")
-        return False
-    time = roles["time"]
-    tagged = len(roles) > 1
+        return is_single
+    time, tagged = roles["time"], len(roles) > 1
     if tagged and _numbered(samples):
         return False
     if tagged or time.distinct < 0.9 * len(time.cells):  # clocks go back, so a few may repeat

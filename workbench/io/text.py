@@ -6,11 +6,10 @@ import statistics
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -28,8 +27,7 @@ THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([.,\s]\d{3})+")
 DECIMAL_COMMA = re.compile(r"(?![-+]?[1-9]\d{0,2},\d{3}$)[-+]?\d+,\d+([eE][-+]?\d+)?")
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     """How a delimited file is written, as its first lines show."""
 
     separator: str
