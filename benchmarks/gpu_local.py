@@ -24,6 +24,7 @@ from benchmarks.local_shapes import (
 )
 from benchmarks.timing import Row, gpu_time, graphed, wall_time
 from workbench.networks.geometry import fit_window
+from workbench.runtime.interop import IN_PYTORCH
 from workbench.torch import LocallyConnected2d
 
 OTHER_SHAPES = [
@@ -50,11 +51,20 @@ def peer_forms(shape: Shape, precision: str, arrays: list[Any]) -> Iterator[Call
         torch.backends.cuda.matmul.allow_tf32 = False
 
 
+def scratch_share(step: Callable[..., Any], arrays: list[Any]) -> float:
+    """Of input plus output. PyTorch's allocator serves the step, and keeps the count."""
+    torch.cuda.reset_peak_memory_stats()
+    results = step(stream=IN_PYTORCH)
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    return scratch / (arrays[0].nbytes + results[0].nbytes)
+
+
 def layer_row(shape: Shape, precision: str) -> Row:
     arrays = tensors(shape, "cuda")
     check_step(shape, arrays, 2e-3 if precision == "mixed" else 1e-5, precision=precision)
     step = partial(our_step, shape, *arrays, precision=precision)
     note = f"floor {floor(shape, precision) * 1e6:.0f} us; called, {gpu_time(step) * 1e6:.0f} us"
+    note += f"; scratch {scratch_share(step, arrays):.2f}"
     ours = gpu_time(graphed(step))
     forms = peer_forms(shape, precision, arrays) if timing.run_gpu_peers else ()
     theirs = min(map(gpu_time, forms), default=None)

@@ -10,7 +10,8 @@ import numpy as np
 from workbench.distances.metrics import LONGEST_FLOAT32_PATH
 from workbench.runtime import DeviceArray, Gpu, Stream
 from workbench.runtime.gpu import Launcher
-from workbench.runtime.streams import c_type, ceil_div
+from workbench.runtime.sizes import ceil_div
+from workbench.runtime.streams import c_type
 
 RUN, SEGMENT = 128, 4096  # the levels of a sum; see pairwise.cu
 SCRATCH_BYTES = 1 << 29

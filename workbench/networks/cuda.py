@@ -1,19 +1,20 @@
 """A local layer on the GPU: its launches and their scratch memory (see kernels/local.cuh)."""
 
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from workbench.networks import cuda_plans
-from workbench.networks.cuda_tilings import Forward, Input, Thin, Weights
+from workbench.networks.cuda_tilings import Forward, Input, Weights
 from workbench.networks.geometry import Geometry
 from workbench.runtime import DeviceArray, Gpu, Stream
 from workbench.runtime.gpu import Launcher
-from workbench.runtime.streams import ceil_div
+from workbench.runtime.sizes import ceil_div
 
 Gradients = tuple[DeviceArray | None, DeviceArray | None, DeviceArray | None]
+Launch = Callable[..., None]  # of a stream and the kernel's arguments
 
-_PRODUCTS = {Forward: "local_forward", Weights: "local_weights", Input: "local_input"}
 _LAYOUT_THREADS, _LAYOUT_VALUES = 256, 2048  # of a block of local_layout.cu
 
 
@@ -25,21 +26,21 @@ def forward(
     x: DeviceArray,
     weight: DeviceArray,
     bias: DeviceArray | None,
-    out: DeviceArray | None = None,
 ) -> DeviceArray:
     batch = x.shape[0]
     plan = _plan(stream.gpu, precision, layer, activation, batch, weight.pointer % 16 == 0)
-    y = stream.empty((batch, *layer.output_shape)) if out is None else out
+    y = stream.empty(plan.output_shape)
     if plan.thin:
         plan.thin_launch("thin_forward", False)(stream, x, weight, bias, batch, y)
         return y
-    product, pitch = plan.product(Forward), plan.pitch
+    (multiply, splits, turns), pitch = plan.product(Forward), plan.pitch
     packed, _ = _pack(stream, plan, x, None, None)
-    sums = stream.empty((product.grid[1], plan.outputs, pitch))
-    product(stream, packed, weight, pitch, product.turns, sums)
-    run = layer.positions if layer.shared else 1
-    finish = plan.layout("finish", plan.transposing_blocks(plan.outputs), product.grid[1])
-    finish(stream, batch, pitch, sums, plan.outputs, bias, run, y)
+    sums = stream.empty((splits, plan.outputs, pitch))
+    multiply(stream, packed, weight, pitch, turns, sums)
+    finish = plan.layout("finish", plan.output_blocks, splits)
+    finish(
+        stream, batch, pitch, sums, plan.outputs, bias, layer.positions if layer.shared else 1, y
+    )
     return y
 
 
@@ -58,31 +59,28 @@ def backward(
 ) -> Gradients:
     """The gradients are added to the arrays of `into`, or replace their values."""
     batch, (dx, dweight, dbias) = x.shape[0], into or (None, None, None)
-    add_dx, add_dweight, add_dbias = (add and array is not None for array in (dx, dweight, dbias))
+    add_dx, add_dweight, add_dbias = [add and array is not None for array in (dx, dweight, dbias)]
     dx = stream.empty(x.shape) if dx is None and need_dx else dx
     dweight = stream.empty(layer.weight_shape) if dweight is None else dweight
     dbias = stream.empty(layer.bias_shape) if dbias is None else dbias
     aligned = (weight.pointer | dweight.pointer) % 16 == 0
     plan = _plan(stream.gpu, precision, layer, activation, batch, aligned)
-    parameters = (dweight, add_dweight, dbias, add_dbias)
+    targets = (dweight, add_dweight, dbias, add_dbias)
     if plan.thin:
         launch = plan.thin_launch("thin_backward", need_dx)
-        launch(stream, dy, x, weight, y, batch, dx, add_dx, *parameters)
+        launch(stream, dy, x, weight, y, batch, dx, add_dx, *targets)
         return dx, dweight, dbias
-    packed_x, g = _pack(stream, plan, x, dy, y)
-    product = plan.product(Weights)
-    operands, splits = (packed_x, g, plan.pitch, product.turns), product.grid[1]
+    packed, g = _pack(stream, plan, x, dy, y)
+    multiply, splits, turns = plan.product(Weights)
     if splits == 1:
-        product(stream, *operands, *parameters)
+        multiply(stream, packed, g, plan.pitch, turns, *targets)
     else:
         weights, biases = (stream.empty((splits, array.size)) for array in (dweight, dbias))
-        product(stream, *operands, weights, False, biases, False)
-        join = plan.layout(
-            "join_splits", ceil_div(8 * (dweight.size + dbias.size), _LAYOUT_THREADS)
-        )
-        join(stream, splits, weights, dweight.size, biases, dbias.size, *parameters)
+        multiply(stream, packed, g, plan.pitch, turns, weights, False, biases, False)
+        join = plan.layout("join_splits", ceil_div(dweight.size + dbias.size, _LAYOUT_THREADS // 8))
+        join(stream, splits, weights, dweight.size, biases, dbias.size, *targets)
     if need_dx:
-        plan.product(Input)(stream, g, weight, plan.pitch, batch, dx, add_dx)
+        plan.product(Input).launch(stream, g, weight, plan.pitch, batch, dx, add_dx)
     return dx, dweight, dbias
 
 
@@ -91,29 +89,24 @@ def _pack(
 ) -> tuple[DeviceArray, DeviceArray | None]:
     packed = stream.empty((plan.inputs, plan.pitch))
     g = None if dy is None else stream.empty((plan.outputs, plan.pitch))
-    x_blocks = plan.transposing_blocks(plan.inputs)
-    pack = plan.layout("pack", x_blocks + (dy is not None) * plan.transposing_blocks(plan.outputs))
-    pack(stream, plan.batch, plan.pitch, x_blocks, x, plan.inputs, packed, dy, y, plan.outputs, g)
+    pack = plan.layout("pack", plan.input_blocks + (dy is not None) * plan.output_blocks)
+    sizes = (plan.batch, plan.pitch, plan.input_blocks)
+    pack(stream, *sizes, x, plan.inputs, packed, dy, y, plan.outputs, g)
     return packed, g
-
-
-class Launch(NamedTuple):
-    kernel: Launcher
-    grid: tuple[int, ...]
-    threads: int
-    shared: int = 0
-    turns: int = 0  # of each split
-
-    def __call__(self, stream: Stream, *arguments: object) -> None:
-        self.kernel(stream, self.grid, self.threads, *arguments, shared=self.shared)
 
 
 def geometry_defines(layer: Geometry) -> dict[str, int | str]:
     """The macros of geometry.cuh."""
-    axes = zip(layer.input_shape[1:], *layer[4:9], strict=True)
-    down, across = (",".join(map(str, axis)) for axis in axes)
+    settings = layer.window, layer.stride, layer.dilation, layer.padding, layer.output
+    down, across = (",".join(map(str, axis)) for axis in zip(layer.input_shape[1:], *settings))
     sizes = {"CHANNELS": layer.channels, "FILTERS": layer.filters, "SHARED": layer.shared}
     return {"DOWN": down, "ACROSS": across, **sizes}
+
+
+class _Product(NamedTuple):
+    launch: Launch
+    splits: int
+    turns: int  # of each split
 
 
 class _Plan:
@@ -123,32 +116,32 @@ class _Plan:
         self, gpu: Gpu, precision: str, layer: Geometry, activation: str, batch: int, aligned: bool
     ) -> None:
         self.gpu, self.layer, self.activation, self.batch = gpu, layer, activation, batch
-        self.mixed = precision == "mixed"
+        self.mixed, self.output_shape = precision == "mixed", (batch, *layer.output_shape)
         self.inputs, self.outputs = math.prod(layer.input_shape), math.prod(layer.output_shape)
         self.batch_unit = 4 if batch > 2 else batch
         self.weight_unit = 4 if aligned and layer.fan_in % 4 == 0 else 1
         self.pitch = ceil_div(batch, self.batch_unit) * self.batch_unit
         # Batches of about one size share their kernels, so that few need compiling.
         self.typical = 1 << (batch - 1).bit_length()
-        self.tile_images = min(self.typical, 32)
+        self.tile_images = images = min(self.typical, 32)
+        self.input_blocks, self.output_blocks = (
+            ceil_div(self.pitch, images) * ceil_div(values, _LAYOUT_VALUES // images)
+            for values in (self.inputs, self.outputs)
+        )
         self.thin: Any = cuda_plans.choose_thin(gpu, layer, self.typical)
-        self.product, self.layout = lru_cache(self._product), lru_cache(self._layout)
-        self.thin_launch = lru_cache(self._thin_launch)
-
-    def transposing_blocks(self, values: int) -> int:
-        images = self.tile_images
-        return ceil_div(self.pitch, images) * ceil_div(values, _LAYOUT_VALUES // images)
+        self.product, self.layout = cache(self._product), cache(self._layout)
+        self.thin_launch = cache(self._thin_launch)
 
     def _layout(self, name: str, blocks: int, splits: int = 1) -> Launch:
         settings: dict = {"ACTIVATION": self.activation, "MIXED": self.mixed, "SPLITS": splits}
         kernel = self.gpu.kernel("local_layout.cu", name, IMAGES=self.tile_images, **settings)
-        return Launch(kernel, (blocks,), _LAYOUT_THREADS)
+        return kernel.bind((blocks,), _LAYOUT_THREADS)
 
-    def _product(self, kind: Any) -> Launch:
+    def _product(self, kind: Any) -> _Product:
         job = (self.layer, self.typical, self.mixed, self._most_splits(kind))
-        choice = cuda_plans.choose(self.gpu, kind, *job)
-        work, name = choice.tiling.work(self.layer, self.pitch), _PRODUCTS[kind]
-        turns = math.ceil(work.turns / choice.splits)
+        choice, name = cuda_plans.choose(self.gpu, kind, *job), f"local_{kind.__name__.lower()}"
+        work = choice.tiling.work(self.layer, self.pitch)
+        turns = ceil_div(work.turns, choice.splits)
         kernel = self._kernel(
             *(f"{name}.cu", name, choice.tiling),
             THREADS=32 * work.warps,
@@ -159,9 +152,8 @@ class _Plan:
             BATCH_UNIT=self.batch_unit,
             WEIGHT_UNIT=self.weight_unit,
         )
-        shared = cuda_plans.shared_bytes(work, choice.stages, turns)
-        grid = (work.blocks, math.ceil(work.turns / turns))
-        return Launch(kernel, grid, 32 * work.warps, shared, turns)
+        splits, shared = ceil_div(work.turns, turns), work.shared_bytes(min(choice.stages, turns))
+        return _Product(kernel.bind((work.blocks, splits), 32 * work.warps, shared), splits, turns)
 
     def _most_splits(self, kind: Any) -> int:
         """Each split of a sum leaves a copy. Scratch stays under twice the input plus output."""
@@ -173,12 +165,11 @@ class _Plan:
         return min(max(spare // copy, 1), 1024) if kind is Weights else 1
 
     def _thin_launch(self, name: str, need_dx: bool) -> Launch:
-        thin: Thin = self.thin
+        thin, back = self.thin, name == "thin_backward"
         kernel = self._kernel("local_thin.cu", name, thin, ACTIVATION=self.activation)
         outputs, weights, inputs = thin.blocks(self.layer, self.batch)
-        back = name == "thin_backward"
         blocks = weights + need_dx * inputs if back else outputs
-        return Launch(kernel, (blocks,), thin.threads, thin.shared_bytes(self.layer)[back])
+        return kernel.bind((blocks,), thin.threads, thin.shared_bytes(self.layer)[back])
 
     def _kernel(self, file: str, name: str, tiling: Any, **defines: int | str) -> Launcher:
         macros = {field.upper(): value for field, value in tiling._asdict().items()}

@@ -17,7 +17,7 @@ from workbench.runtime.graphs import Graph
 from workbench.runtime.interop import CallerOrder
 from workbench.runtime.memory import Arena
 from workbench.runtime.placement import bring, reshaped
-from workbench.runtime.streams import ceil_div
+from workbench.runtime.sizes import ceil_div
 from workbench.training import Optimizer
 from workbench.training.cuda import optimizer_fields
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from workbench.networks.cuda_tilings import Forward, Input, Thin, Weights, Work
 from workbench.networks.geometry import Geometry
 from workbench.runtime import Gpu
-from workbench.runtime.streams import ceil_div
+from workbench.runtime.sizes import ceil_div
 
 Tiling = Forward | Weights | Input
 
@@ -24,10 +24,6 @@ class Choice(NamedTuple):
     stages: int
     splits: int
     resident: int  # blocks on a multiprocessor, which caps the registers
-
-
-def shared_bytes(work: Work, stages: int, turns: float) -> int:
-    return 4 * max(min(stages, math.ceil(turns)) * work.stage_floats, work.final_floats)
 
 
 def estimate(
@@ -55,7 +51,7 @@ def _resident(gpu: Gpu, work: Work, stages: int, mixed: bool) -> int:
     if work.warps > 16 or registers > 255:
         return 0
     warps = min(4 * (512 // (8 * math.ceil(registers / 8))), 32)
-    room = (gpu.shared_bytes + 1024) // (shared_bytes(work, stages, work.turns) + 1024)
+    room = (gpu.shared_bytes + 1024) // (work.shared_bytes(min(stages, work.turns)) + 1024)
     return min(warps // work.warps, room, 16)
 
 
@@ -64,9 +60,8 @@ def _cycles(gpu: Gpu, work: Work, choice: Choice, weights: int, mixed: bool) -> 
     queued = ceil_div(work.blocks * choice.splits, gpu.multiprocessors)
     together = min(queued, choice.resident)
     # Short blocks save time only where others are waiting to take their place.
-    turns = ceil_div(work.turns, choice.splits) * (
-        1 - (1 - work.fullness) * (1 - together / queued)
-    )
+    saved = (1 - work.fullness) * (1 - together / queued)
+    turns = ceil_div(work.turns, choice.splits) * (1 - saved)
 
     tensor = turns * work.products * (2.2 if mixed else 8.5)
     issue = turns * (1.7 * work.reads + 24 * work.warps)
@@ -98,7 +93,8 @@ def choose_thin(gpu: Gpu, layer: Geometry, batch: int) -> Thin | None:
     """
     weights, quads = layer.filters * (layer.fan_in + 1), ceil_div(batch, 4)
     thin = Thin(256, 8, 1, 1, 1, min(layer.height, 4), min(layer.width, 32), 1)
-    if layer.shared or weights > 512 or max(thin.shared_bytes(layer)) > _THIN_BYTES:
+    lopsided = batch > max(256, 8 * layer.positions)  # only positions share out the work of dW
+    if layer.shared or lopsided or weights > 512 or max(thin.shared_bytes(layer)) > _THIN_BYTES:
         return None
     limits = [
         ("strip", 0, 32),

@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from workbench.networks.geometry import Geometry
-from workbench.runtime.streams import ceil_div
+from workbench.runtime.sizes import ceil_div
 
 
 class Work(NamedTuple):
@@ -29,6 +29,9 @@ class Work(NamedTuple):
     # Of the input's gradient alone:
     final_floats: int = 0  # of shared memory, needed after the last turn
     fullness: float = 1  # the mean block's share of `turns`
+
+    def shared_bytes(self, stages: int) -> int:
+        return 4 * max(stages * self.stage_floats, self.final_floats)
 
 
 def _spread(floats: int) -> int:
@@ -103,12 +106,9 @@ class Weights(NamedTuple):
         """Blocks are small, as each is soon done, and some must store while others multiply."""
         down = _teams(layer.filters, 16, (1, 2, 4) if mixed else (1, 2))
         across = _teams(layer.fan_in, 8, (2, 4, 6, 8, 12, 14))
-        for strip, filters, inputs in product(
-            [1] if layer.shared else _strips(layer), down, across
-        ):
-            if strip * filters[0] * inputs[0] <= 4 and filters[1] * inputs[1] <= (
-                24 if mixed else 16
-            ):
+        strips, most_tiles = [1] if layer.shared else _strips(layer), 24 if mixed else 16
+        for strip, filters, inputs in product(strips, down, across):
+            if strip * filters[0] * inputs[0] <= 4 and filters[1] * inputs[1] <= most_tiles:
                 yield cls(strip, *filters, *inputs)
 
     def work(self, layer: Geometry, pitch: int) -> Work:
@@ -144,11 +144,8 @@ class Input(NamedTuple):
     @classmethod
     def choices(cls, layer: Geometry, pitch: int, mixed: bool) -> Iterator["Input"]:
         # Rows are shared among warps only if each position then has work for all of them.
-        rows = [
-            (h, w)
-            for h in _even_sizes(layer.height, 8)
-            for w in {min(h, ceil_div(layer.window[0], layer.stride[0])), min(h, layer.window[0])}
-        ]
+        shares = {layer.window[0], ceil_div(layer.window[0], layer.stride[0])}
+        rows = sorted({(h, min(h, w)) for h in _even_sizes(layer.height, 8) for w in shares})
         images, channels = _teams(pitch, 16, (1, 2)), _teams(layer.channels, 8, (1, 2, 4))
         depths = [depth for depth in (16, 32, 64, 128) if depth == 16 or depth < 2 * layer.filters]
         filters = [(depth, n) for depth in depths for n in (1, 2, 4) if 16 <= depth // n <= 64]
