@@ -20,6 +20,13 @@ class Row(NamedTuple):
     note: str = ""
 
 
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "not run"
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.3g} {unit}"
+
+
 def wall_time(call: Callable[[], Any], repeats: int = 5, warm_ups: int = 1) -> float:
     """The median time of a call that returns when its work is done."""
     for _ in range(warm_ups):
