@@ -30,9 +30,9 @@ def command(page, name, arguments=None):
     )
 
 
-def go_dark(page):
-    command(page, "apputils:change-theme", {"theme": "JupyterLab Dark"})
-    page.locator("body[data-jp-theme-light='false']").wait_for(state="attached")
+def set_theme(page, shade):
+    command(page, "apputils:change-theme", {"theme": f"JupyterLab {shade}"})
+    page.locator(f"body[data-jp-theme-name$='{shade}']").wait_for(state="attached")
     page.locator("#jupyterlab-splash").wait_for(state="detached")
 
 
@@ -91,7 +91,7 @@ net = wb.Network((1, 28, 28), [wb.Local(8, 5, stride=2, activation="leaky"), wb.
 wb.ui.TrainingPanel(net, X[::5], y[::5], validation=(X[1::5], y[1::5]), epochs=4)
 """
     page, _ = run_all("network", notebook_of(code))
-    go_dark(page)
+    set_theme(page, "Dark")
     panel = page.locator(".wb-panel")
     presses = [("Start", "^Finished.*epoch 4.*accuracy"), ("Reset", "^Ready")]
     presses += [("Step", "^Finished.*epoch 1"), ("Profile", "^Finished.*epoch 2")]
@@ -112,7 +112,7 @@ wb.ui.TrainingPanel(net, X[::5], y[::5], validation=(X[1::5], y[1::5]), epochs=4
 
 def test_the_distance_panel_in_the_dark_theme(run_all, tmp_path):
     page, _ = run_all("distances", notebook_of("import workbench as wb\nwb.ui.DistancePanel()"))
-    go_dark(page)
+    set_theme(page, "Dark")
     status(page, r"\(7 of 150\)")
     page.locator(".wb-metric select").select_option("euclidean")
     status(page, r"\(13 of 150\)")
@@ -151,11 +151,12 @@ wb.ui.ProfilePanel(wb.read_profile(wb.datasets.profile("dsstne-movielens")))
 """
     page, _ = run_all("profile", notebook_of(code))
     panel, names = page.locator(".wb-panel"), page.locator(".wb-profile td:last-child")
+    set_theme(page, "Light")
     status(page, "56 of 56")
     assert "Copy call is waiting" in panel.locator(".wb-findings").inner_text()
     page.screenshot(path=tmp_path / "light.png")
 
-    go_dark(page)
+    set_theme(page, "Dark")
     panel.locator(".wb-sort-by select").select_option("Calls")
     panel.locator(".wb-filter input").fill("sgemm")
     status(page, "4 of 56")

@@ -216,10 +216,10 @@ def test_frames_are_the_pictures_that_a_full_drawing_gives(model):
 def test_live_fit_ends_with_every_epoch_in_one_output(model, monkeypatch):
     sent = []
     monkeypatch.setattr(training_plots, "get_ipython", object)
-    output = SimpleNamespace(update=sent.append)
+    output = SimpleNamespace(update=lambda data, raw: sent.append(data))
     monkeypatch.setattr(training_plots, "display", lambda *_, **__: output)
     model.fit(TRAIN, epochs=20, live=True)
-    assert sent[-1].data == training_plots.Curves({}).frame(model.history)
+    assert sent[-1]["image/png"] == training_plots.Curves({}).frame(model.history)
 
 
 def test_distance_panel_follows_its_controls(device):

@@ -28,7 +28,6 @@ class DistancePanel(Panel):
             series = {name: name for name in [series or "GunPoint", *datasets.ucr_names()]}
         self._sets = dict(series) if isinstance(series, Mapping) else {"Your series": series}
         self._device = select_device(device).name
-        self.errors: int | None = None
         self.controls = {
             "data": control(widgets.Dropdown, "Data set", options=list(self._sets)),
             "metric": control(widgets.Dropdown, "Metric", options=METRICS),
@@ -46,7 +45,7 @@ class DistancePanel(Panel):
     def _run(self) -> None:
         name, metric, normalize, band = (widget.value for widget in self.controls.values())
         self.controls["band"].disabled = metric != "dtw"
-        self.errors = None
+        self.errors: int | None = None
         self._say("Computing...")
         train, test = self._load(name)
         options = {"metric": metric, "normalize": normalize, "device": self._device}

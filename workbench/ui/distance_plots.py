@@ -24,9 +24,7 @@ def heatmap(distances: Any, labels: Any = None, *, cluster: bool = False, title:
 
     Of a large matrix only evenly spaced rows and columns are read. NaN and infinity are grey.
     """
-    matrix: Any = device_view(distances)
-    if matrix is None:
-        matrix = np.asarray(distances)
+    matrix: Any = np.asarray(distances) if (view := device_view(distances)) is None else view
     if matrix.ndim != 2 or not matrix.size:
         raise ValueError(f"heatmap needs a matrix with rows and columns, not shape {matrix.shape}")
     if (cluster or labels is not None) and len(set(matrix.shape)) > 1:
@@ -115,8 +113,7 @@ def take(series: Any, rows: Any) -> list[np.ndarray]:
     """Some series of a set, each (channels, its own length)."""
     if isinstance(series, SeriesSet):
         return [np.atleast_2d(series.values[row])[:, : series.lengths[row]] for row in rows]
-    by_position = getattr(series, "iloc", series)
-    return [np.atleast_2d(by_position[int(row)]) for row in rows]
+    return [np.atleast_2d(getattr(series, "iloc", series)[int(row)]) for row in rows]
 
 
 def _describe(series: Any, row: int) -> str:

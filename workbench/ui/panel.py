@@ -20,7 +20,7 @@ from IPython.display import DisplayHandle, display
 _on_screen: dict[str, tuple[str, list["Panel"]]] = {}
 # A widget dies with its kernel, so the next output is a still of its picture, hidden until then.
 _HIDE_STILL = "<style>.jp-OutputArea-child:has(> * > .wb-panel) + * { display: none }</style>"
-_VIEW = "application/vnd.jupyter.widget-view+json"
+_VIEW, _PNG = "application/vnd.jupyter.widget-view+json", "image/png"
 
 
 class Panel(ABC):
@@ -37,7 +37,7 @@ class Panel(ABC):
         self._idle = threading.Event()
         self._idle.set()
         self._error: Exception | None = None
-        self._still: tuple[DisplayHandle, dict[str, Any]] | None = None
+        self._still: DisplayHandle | None = None
         weakref.finalize(self, _close, self.widget).atexit = False
 
     @property
@@ -84,15 +84,14 @@ class Panel(ABC):
         while self._begin_run():
             try:
                 self._run()
+                if self._still:
+                    self._still.update(self._cover | {_PNG: bytes(self.picture.value)}, raw=True)
             except KeyboardInterrupt:
                 self.stop()
                 self._say("Interrupted.")
             except Exception as error:
                 self._error = error
                 self._say(f"{type(error).__name__}: {error}", is_error=True)
-            if self._still:
-                output, cover = self._still
-                output.update({"image/png": bytes(self.picture.value), **cover}, raw=True)
 
     def _begin_run(self) -> bool:
         with self._lock:
@@ -116,10 +115,10 @@ class Panel(ABC):
         request = getattr(get_ipython(), "parent_header", None)
         # The style works only in JupyterLab. Elsewhere, an empty widget shows in the still's place.
         is_lab = request and "deletedCells" in request["metadata"]
-        cover = {} if is_lab else {_VIEW: self._unseen.get_view_spec()}
+        self._cover = {} if is_lab else {_VIEW: self._unseen.get_view_spec()}
         display({_VIEW: self.widget.get_view_spec(), "text/plain": repr(self)}, raw=True)
-        still = {"image/png": bytes(self.picture.value), **cover}
-        self._still = display(still, raw=True, display_id=True), cover
+        still = self._cover | {_PNG: bytes(self.picture.value)}
+        self._still = display(still, raw=True, display_id=True)
         if request:
             cell = request["metadata"].get("cellId") or request["content"].get("code")
             run = request["header"]["msg_id"]

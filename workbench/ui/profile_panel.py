@@ -23,13 +23,12 @@ class ProfilePanel(Panel):
         self.controls = {
             "filter": control(widgets.Text, "Filter", placeholder="part of a name"),
             "sort": control(widgets.Dropdown, "Sort by", options=list(ORDERS)),
-            "log": control(
-                widgets.Textarea, "Paste a log", placeholder="nvprof, Nsight or PyTorch"
-            ),
+            "log": control(widgets.Textarea, "Paste a log", placeholder="nvprof, Nsight, PyTorch"),
         }
         # JupyterLab styles tables, in either theme, only inside this class.
         self._report = widgets.HTML().add_class("jp-RenderedHTMLCommon")
-        super().__init__(rows_of(*self.controls.values()), self._report)
+        super().__init__(rows_of(*self.controls.values()))
+        self.widget.children = *self.widget.children[:-1], self._report, self.picture
         self._run()
         for widget in self.controls.values():
             widget.observe(weakly(self._request_run), "value")

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import PIL.Image
 from IPython import get_ipython
-from IPython.display import Image, display
+from IPython.display import display
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.ticker import MaxNLocator
+from PIL import Image
 
 from workbench.training.checks import whole
 from workbench.training.loop import Row
@@ -44,8 +44,8 @@ class Curves:
         if baseline is not None and metric in GUESSES:
             axes.set_title(f"Held out ({GUESSES[metric]}: {baseline:.2f})", loc="left", y=1)
         elif baseline is not None:
-            line = axes.axhline(baseline, color="black", linestyle="--", linewidth=1)
-            axes.annotate("popularity", (1, 0), (0, -12), line, "offset points", ha="right")
+            axes.axhline(baseline, color="black", linestyle="--", linewidth=1)
+            axes.set_title("Held out (dashed: popularity)", loc="left", y=1)
             # Unseen, but it widens the axis, so that a tie is not magnified into a win.
             axes.plot([0, 0], [0.8 * baseline, 1.2 * baseline], linestyle="")
         self._runs: list[list[Any]] = []  # for each run, its line in each pane
@@ -86,7 +86,7 @@ class Curves:
         canvas.restore_region(self._ground)
         for line in self._runs[-1]:
             self.plot.draw_artist(line)
-        picture = PIL.Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
+        picture = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")
         picture.save(file := BytesIO(), "png", compress_level=1)
         return file.getvalue()
 
@@ -95,12 +95,15 @@ class Curves:
 def live_curves(history: list[Row], baselines: Row) -> Iterator[Callable[[Row], None]]:
     """For `fit(live=True)`: gives a listener that draws in the running cell, if there is one."""
     chart = Curves(baselines)
-    output = get_ipython() and display(Image(chart.frame(pd.DataFrame(history))), display_id=True)
+
+    def picture() -> dict[str, Any]:
+        return {"text/plain": "<Plot>", "image/png": chart.frame(pd.DataFrame(history))}
 
     def draw(*_: Row) -> None:
         if output:
-            output.update(Image(chart.frame(pd.DataFrame(history))))
+            output.update(picture(), raw=True)
 
+    output = get_ipython() and display(picture(), raw=True, display_id=True)
     try:
         yield throttled(draw)
     finally:
