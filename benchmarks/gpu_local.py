@@ -1,7 +1,7 @@
 """Locally connected layers on the GPU, forward plus backward, beside PyTorch's unfold + bmm.
 
-The peer is the faster of its eager and compiled forms, with TF32 against mixed precision. Both
-sides are replayed as CUDA graphs; the note gives the time of ours when called from Python.
+The peer is the fastest of three eager and two compiled forms, with TF32 against mixed precision.
+Both sides are replayed as CUDA graphs; the note gives the time of ours when called from Python.
 """
 
 import math
@@ -14,6 +14,7 @@ import torch
 import workbench as wb
 from benchmarks import timing
 from benchmarks.local_shapes import (
+    FORMS,
     SHAPES,
     Shape,
     check_step,
@@ -45,7 +46,8 @@ def peer_forms(shape: Shape, precision: str, arrays: list[Any]) -> Iterator[Call
     torch.backends.cuda.matmul.allow_tf32 = precision == "mixed"
     torch.compiler.reset()
     try:
-        for form in (unfold_bmm, torch.compile(unfold_bmm, dynamic=False)):
+        eager = [partial(unfold_bmm, form=form) for form in FORMS]
+        for form in eager + [torch.compile(each, dynamic=False) for each in eager[1:]]:
             yield graphed(partial(peer_step, shape, *arrays, form))
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False
@@ -67,7 +69,7 @@ def layer_row(shape: Shape, precision: str) -> Row:
     note += f"; scratch {scratch_share(step, arrays):.2f}"
     ours = gpu_time(graphed(step))
     forms = peer_forms(shape, precision, arrays) if timing.run_gpu_peers else ()
-    theirs = min(map(gpu_time, forms), default=None)
+    theirs = min((gpu_time(form, repeats=3) for form in forms), default=None)
     return Row(f"{shape}, {precision}", ours, "PyTorch", theirs, note)
 
 
@@ -78,7 +80,8 @@ def module_row(shape: Shape) -> Row:
     module = LocallyConnected2d(*sizes, layer.padding, activation=shape.activation, device="cuda")
     leaves = [x.requires_grad_(), *module.parameters()]
     ours = gpu_time(lambda: torch.autograd.grad(module(x), leaves, dy))
-    theirs = gpu_time(partial(peer_step, shape, x, weight, bias, dy))
+    step = partial(peer_step, shape, x, weight, bias, dy)
+    theirs = min(gpu_time(partial(step, partial(unfold_bmm, form=form))) for form in FORMS)
     return Row(f"{shape}, as a PyTorch module", ours, "eager PyTorch", theirs)
 
 
@@ -99,7 +102,7 @@ def epoch_row() -> Row:
     def epoch() -> None:
         for rows in torch.randperm(len(images), device="cuda").split(shape.batch):
             optimizer.zero_grad()
-            logits = dense(unfold_bmm(shape, images[rows], weight, bias).flatten(1))
+            logits = dense(unfold_bmm(shape, images[rows], weight, bias, FORMS[2]).flatten(1))
             torch.nn.functional.cross_entropy(logits, classes[rows]).backward()
             optimizer.step()
         torch.cuda.synchronize()

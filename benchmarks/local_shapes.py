@@ -26,6 +26,7 @@ class Shape(NamedTuple):
         return [x, layer.weight_shape, layer.bias_shape, y]
 
 
+FORMS = ["unfold", "packed unfold", "strided view"]
 _YOLO = fit_window((1024, 7, 7), 256, 3, padding=1)
 SHAPES = [
     Shape("YOLOv1", 1, _YOLO, "leaky"),
@@ -60,17 +61,23 @@ def our_step(shape: Shape, x: Any, weight: Any, bias: Any, dy: Any, **options: A
     return y, *wb.local2d_backward(dy, x, weight, y, **options)
 
 
-def unfold_bmm(shape: Shape, x: Any, weight: Any, bias: Any, packed: bool = False) -> Any:
-    """`packed` copies each position's patches together first, which is faster on a CPU."""
+def unfold_bmm(shape: Shape, x: Any, weight: Any, bias: Any, form: str = "unfold") -> Any:
+    """In one of FORMS, which differ in how each position's patches are brought together."""
     import torch.nn.functional as F
 
     layer = shape.layer
-    patches = F.unfold(x, layer.window, layer.dilation, layer.padding, layer.stride)
     filters = weight.view(layer.positions, layer.filters, layer.fan_in)
-    if packed:
-        z = patches.permute(2, 0, 1).contiguous().bmm(filters.mT).permute(1, 2, 0)
+    if form == "strided view":
+        (top, left), (down, across) = layer.padding, layer.stride
+        x = F.pad(x, (left, left, top, top)) if top or left else x
+        windows = x.unfold(2, layer.window[0], down).unfold(3, layer.window[1], across)
+        patches = windows.permute(2, 3, 0, 1, 4, 5).reshape(layer.positions, len(x), -1)
     else:
-        z = filters.bmm(patches.permute(2, 1, 0)).permute(2, 1, 0)
+        patches = F.unfold(x, layer.window, 1, layer.padding, layer.stride).permute(2, 0, 1)
+    if form == "unfold":
+        z = filters.bmm(patches.mT).permute(2, 1, 0)
+    else:
+        z = patches.contiguous().bmm(filters.mT).permute(1, 2, 0)
     z = z.unflatten(2, layer.output) + bias
     if shape.activation == "linear":
         return z

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn import functional
 
 import workbench as wb
-from benchmarks.local_shapes import Shape, our_step, peer_step, tensors, unfold_bmm
+from benchmarks.local_shapes import FORMS, Shape, our_step, peer_step, tensors, unfold_bmm
 from workbench.networks.geometry import fit_window
 from workbench.runtime import Gpu, select_device
 from workbench.torch import LocallyConnected2d
@@ -215,16 +215,10 @@ def autoencoder(call: str, users: int) -> Trial:
     return Trial(partial(wb.evaluate, model, matrix - test, test))
 
 
-def strided_view(shape: Shape, x: Any, weight: Any, bias: Any) -> torch.Tensor:
-    (kh, kw), (down, across) = shape.layer.window, shape.layer.stride
-    patches = x.unfold(2, kh, down).unfold(3, kw, across)
-    return functional.relu(torch.einsum("bcijuv,ijfcuv->bfij", patches, weight) + bias)
-
-
 def local2d(way: str, batch: int) -> Trial:
     shape = Shape("", batch, fit_window((5, 37, 29), 12, 4, 2), "relu")
     arrays = [each.numpy() if way == "NumPy" else each.to(DEVICE) for each in tensors(shape, "cpu")]
-    forms = {"unfold": partial(unfold_bmm, packed=not ON_GPU), "strided view": strided_view}
+    forms = {form: partial(unfold_bmm, form=form) for form in FORMS}
 
     peers = {
         f"PyTorch, {name}": in_pytorch(partial(peer_step, shape, forward=form), *arrays)
@@ -251,7 +245,7 @@ class StridedView(nn.Module):
         self.weight, self.bias = map(nn.Parameter, tensors(shape, "cpu")[1:3])
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return strided_view(self.shape, x, self.weight, self.bias)
+        return unfold_bmm(self.shape, x, self.weight, self.bias, "strided view")
 
 
 def two_networks(kind: str) -> tuple[wb.Network, nn.Module]:
