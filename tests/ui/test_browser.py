@@ -38,9 +38,8 @@ def set_theme(page, shade):
 
 def wait_for_still(page):
     """Until the output that a save would keep holds the picture that the panel shows."""
-    shown = page.evaluate(
-        "async () => [...await (await fetch(document.querySelector('.wb-panel img').src)).bytes()]"
-    )
+    read = "async image => [...new Uint8Array(await (await fetch(image.src)).arrayBuffer())]"
+    shown = page.locator(".wb-panel img").evaluate(read)
     still = page.locator(f".jp-RenderedImage img[src$='{base64.b64encode(bytes(shown)).decode()}']")
     still.wait_for(state="attached")
     assert not still.is_visible()

@@ -140,7 +140,7 @@ def _close(widget: widgets.Widget) -> None:
 
 def control(kind: type[widgets.Widget], label: str, **traits: Any) -> Any:
     """A labelled input, of the one size that lines up in `rows_of`."""
-    look = {"style": {"description_width": "140px"}, "layout": {"width": "365px"}}
+    look = {"style": {"description_width": "140px"}, "layout": {"width": "365px", "margin": "2px"}}
     widget = kind(description=label, **look, **traits)
     return widget.add_class("wb-" + "-".join(re.findall(r"\w+", label.lower())))
 
