@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from numba import njit
 
 import workbench as wb
 from workbench.training import cpu
@@ -48,11 +49,13 @@ def test_decay_never_reaches_subnormal_numbers(optimizer):
 
 
 def test_the_vectorised_functions_are_accurate_to_float32():
+    log1p_unit = njit(lambda x: cpu.log1p_unit(x))
+    exp_negative = njit(lambda x: cpu.exp_negative(x))
     x = np.linspace(0, 1, 1001, dtype=np.float32)
-    np.testing.assert_allclose([*map(cpu.log1p_unit, x)], np.log1p(x.astype(float)), rtol=3e-7)
+    np.testing.assert_allclose([*map(log1p_unit, x)], np.log1p(x.astype(float)), rtol=3e-7)
     x *= -40
-    np.testing.assert_allclose([*map(cpu.exp_negative, x)], np.exp(x.astype(float)), rtol=3e-6)
-    assert np.isnan(cpu.exp_negative(np.float32("nan")))
+    np.testing.assert_allclose([*map(exp_negative, x)], np.exp(x.astype(float)), rtol=3e-6)
+    assert np.isnan(exp_negative(np.float32("nan")))
 
 
 @pytest.mark.parametrize(("n", "depth", "m"), [(1, 1, 1), (12, 256, 64), (13, 515, 37)])

@@ -108,7 +108,8 @@ class CpuEngine(CpuTrainer):
 
     @timed("logits")
     def logits(self, matrix: csr_array) -> np.ndarray:
-        return self._clean_hidden(matrix) @ self._view("W2") + self._view("b2")
+        products = self._clean_hidden(matrix) @ self._view("W2")
+        return np.add(products, self._view("b2"), products)
 
     @timed("top_items")
     def top_items(self, matrix: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:

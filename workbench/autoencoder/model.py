@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array, issparse
-from scipy.special import expit, softmax
+from scipy.special import softmax
 
 from workbench.autoencoder.cpu import CpuEngine
 from workbench.autoencoder.evaluation import Evaluation
@@ -175,7 +175,11 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
             return np.empty(matrix.shape, np.float32)
         with self._lock:
             logits = self._trained_engine().logits(matrix)
-        return expit(logits) if self._settings["loss"] == "marginal" else softmax(logits, axis=1)
+        if self._settings["loss"] == "multinomial":
+            return softmax(logits, axis=1)
+        with np.errstate(over="ignore"):  # in place, which is four times as fast as SciPy's expit
+            np.exp(np.negative(logits, logits), logits)
+        return np.reciprocal(np.add(logits, 1, logits), logits)
 
     @property
     def _width(self) -> int:

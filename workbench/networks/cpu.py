@@ -1,6 +1,7 @@
 """A layer on the CPU: its activation, and its products shared among the cores."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy import float32, maximum, minimum
 
 from workbench.networks.cpu_kernels import COLUMNS, DWEIGHT, DX, FORWARD, walk
-from workbench.networks.geometry import Geometry
+from workbench.networks.geometry import Geometry, Pair
 from workbench.runtime.cpu import run_parallel, thread_count, timed
 from workbench.runtime.cpu_vectors import transposer
 from workbench.runtime.sizes import ceil_div
@@ -59,7 +60,7 @@ def forward(
 ) -> np.ndarray:
     y = np.empty((len(x), layer.filters * layer.positions), float32)
     z = np.empty(y.shape[::-1], float32)
-    _product(FORWARD, layer, _transposed(x.reshape(len(x), -1)), weight, z)
+    _product(FORWARD, layer, transposed(x.reshape(len(x), -1)), weight, z)
     biases = None if bias is None else bias.repeat(len(z) // bias.size)
 
     def finish(part: slice) -> None:
@@ -94,13 +95,13 @@ def backward(
     total = sums.reshape(*layer.bias_shape, -1).sum(-1)
     dbias = total if dbias is None else np.add(dbias, total.reshape(dbias.shape), dbias)
 
-    image, add = _transposed(x.reshape(len(x), -1)), dweight is not None
+    image, add = transposed(x.reshape(len(x), -1)), dweight is not None
     dweight = dweight if add else np.empty(layer.weight_shape, float32)
     _product(DWEIGHT, layer, image, weight, g, dweight, add)
     if need_dx:
         image.fill(0)
         _product(DX, layer, image, weight, g)
-        change = _transposed(image).reshape(x.shape)
+        change = transposed(image).reshape(x.shape)
         dx = change if dx is None else np.add(dx, change, dx)
     return dx if need_dx else None, dweight, dbias
 
@@ -116,7 +117,7 @@ def _in_slices(function: Callable[[slice], None], count: int, batch: int) -> Non
     run_parallel(run, range(tasks))
 
 
-def _transposed(matrix: np.ndarray) -> np.ndarray:
+def transposed(matrix: np.ndarray) -> np.ndarray:
     rows, columns = matrix.shape
     result, copy = np.empty((columns, rows), float32), transposer(matrix.dtype)
     if rows < columns:
@@ -135,25 +136,31 @@ def _product(
     dweight: np.ndarray = _NO_DWEIGHT,
     add: bool = False,
 ) -> None:
-    """Splits the work along an axis that is not summed over, so threads do not affect the bits."""
     shape, output = (-1, layer.filters, layer.fan_in), output.reshape(layer.filters, -1)
     weight, dweight, columns = weight.reshape(shape), dweight.reshape(shape), output.shape[1]
     image = image.reshape(layer.channels * layer.height, -1)
     weight.flags.writeable = False  # or Numba would compile again for weights that are read-only
-    tiles = len(weight) * ceil_div(columns // len(weight), COLUMNS)
-    sizes, work = (tiles, *shape[1:]), columns * (layer.filters + 16) * (layer.fan_in + 16)
-    tasks = min(thread_count(), ceil_div(work, _TASK))
+    tasks = min(thread_count(), ceil_div(columns * (shape[1] + 16) * (shape[2] + 16), _TASK))
+    run_parallel(
+        lambda share: walk(role, layer, image, weight, output, dweight, add, *share),
+        _shares(role, layer, len(weight), columns, tasks),
+    )
+
+
+@lru_cache(maxsize=256)
+def _shares(role: int, layer: Geometry, sets: int, columns: int, tasks: int) -> list[list[Pair]]:
+    """Each task's tiles, filters and taps. No sum is cut, so threads do not affect the bits."""
+    per_set = ceil_div(columns // sets, COLUMNS)
+    sizes = sets * per_set, layer.filters, layer.fan_in
     if role == FORWARD:
-        axis, unit = (0, 1) if tiles >= tasks else (1, 6)
+        axis, unit = (0, 1) if sizes[0] >= tasks else (1, 6)
     elif role == DWEIGHT:
-        axis, unit = (0, tiles // len(weight)) if len(weight) >= tasks else (2, 16)
+        axis, unit = (0, per_set) if sets >= tasks else (2, 16)
     else:
         axis, unit = 2, layer.fan_in // layer.channels
     units = ceil_div(sizes[axis], unit)
     cuts = sorted({min(sizes[axis], units * task // tasks * unit) for task in range(tasks + 1)})
-
-    def run(span: tuple[int, int]) -> None:
-        spans = (span if each == axis else (0, size) for each, size in enumerate(sizes))
-        walk(role, layer, image, weight, output, dweight, add, *spans)
-
-    run_parallel(run, pairwise(cuts))
+    return [
+        [span if each == axis else (0, size) for each, size in enumerate(sizes)]
+        for span in pairwise(cuts)
+    ]

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import float32
 from scipy.special import softmax
 
-from workbench.networks.cpu import backward, forward
+from workbench.networks.cpu import backward, forward, transposed
 from workbench.networks.geometry import Geometry
 from workbench.networks.layers import output_shape
 from workbench.networks.stages import Blueprint, Drop, Filters, Pool, Stage
@@ -59,7 +59,7 @@ class CpuEngine(CpuTrainer):
                 delta = self._forward(stage, dy, rows, number)
             elif isinstance(stage, Pool):
                 with timed("pool_backward"):
-                    _pool(stage.layer, stage.maximum, x, dy, delta := np.zeros_like(x), True)
+                    delta = _pool(stage, x, dy)
             else:
                 delta = self._learn(stage, dy, x, y, number > self._first_learner, plan)
 
@@ -69,10 +69,8 @@ class CpuEngine(CpuTrainer):
                 return _drop(x, rows, self._noise_key, at, stage.probability)
         x = x.reshape(len(x), *stage.layer.input_shape)
         if isinstance(stage, Pool):
-            y = np.empty((len(x), *stage.layer.output_shape), float32)
             with timed("pool"):
-                _pool(stage.layer, stage.maximum, x, y, y, False)
-            return y
+                return _pool(stage, x)
         weight, bias, *_ = *map(self._view, stage.shapes), None
         return forward(stage.layer, stage.activation, x, weight, bias)
 
@@ -104,13 +102,19 @@ def _update(state: np.ndarray, gradient: Any, plan: Update) -> float:
 
 @kernel
 def _cross_entropy(logits: np.ndarray, classes: np.ndarray, delta: np.ndarray) -> float:
+    """In plain loops, as Numba takes 3 s to compile the same in terms of arrays."""
     loss = 0.0
     for row, truth in enumerate(classes):
-        shifted = logits[row] - logits[row].max()
-        total = np.log(np.exp(shifted).sum())
-        delta[row] = np.exp(np.maximum(shifted - total, float32(-40)))  # clear of subnormals
+        peak, total = logits[row, 0], ZERO
+        for value in logits[row]:
+            peak = max(peak, value)
+        for value in logits[row]:
+            total += np.exp(value - peak)
+        total = np.log(total)
+        for column, value in enumerate(logits[row]):  # -40 keeps clear of subnormal numbers
+            delta[row, column] = np.exp(np.maximum(value - peak - total, float32(-40)))
         delta[row, truth] -= ONE
-        loss += total - shifted[truth]
+        loss += total - (logits[row, truth] - peak)
     return loss
 
 
@@ -126,24 +130,46 @@ def _drop(x: np.ndarray, rows: np.ndarray, key: int, stage: int, probability: fl
     return y
 
 
+def _pool(stage: Pool, x: np.ndarray, dy: np.ndarray | None = None) -> np.ndarray:
+    """y, or dx if given dy. Each column is one channel of one image, so that loops vectorise."""
+    layer, planes = stage.layer, len(x) * stage.layer.channels
+    image = transposed(x.reshape(planes, -1))
+    if dy is None:
+        y = np.empty((layer.positions, planes), float32)
+        _pool_columns(layer, stage.maximum, image, y, y, False)
+        return transposed(y).reshape(len(x), *layer.output_shape)
+    dx = np.zeros_like(image)
+    _pool_columns(layer, stage.maximum, image, transposed(dy.reshape(planes, -1)), dx, True)
+    return transposed(dx).reshape(x.shape)
+
+
 @kernel
-def _pool(layer: Geometry, maximum: bool, x: Any, y: Any, dx: Any, back: bool) -> None:
+def _pool_columns(layer: Geometry, maximum: bool, x: Any, y: Any, dx: Any, back: bool) -> None:
     """Fills y. Going back, y is a gradient instead, which it adds to dx."""
-    for n, c, i, j in np.ndindex(y.shape):
+    planes = x.shape[1]
+    found, winners = np.empty(planes, float32), np.empty(planes, np.int32)
+    for position in range(len(y)):
+        i, j = divmod(position, layer.output[1])
         top, left = i * layer.stride[0] - layer.padding[0], j * layer.stride[1] - layer.padding[1]
         top, bottom = max(top, 0), min(top + layer.window[0], layer.height)
         left, right = max(left, 0), min(left + layer.window[1], layer.width)
-        total, best, winner = ZERO, x[n, c, top, left], (top, left)
-        share = ONE / float32((bottom - top) * (right - left))
+        share = ONE if maximum else ONE / float32((bottom - top) * (right - left))
+        found.fill(-np.inf if maximum else 0)
+        winners.fill(top * layer.width + left)
         for r in range(top, bottom):
-            for t in range(left, right):
-                value = x[n, c, r, t]
-                total += value
-                if value > best or np.isnan(value):
-                    best, winner = value, (r, t)
-                if back and not maximum:
-                    dx[n, c, r, t] += y[n, c, i, j] * share
-        if not back:
-            y[n, c, i, j] = best if maximum else total * share
-        elif maximum:
-            dx[n, c, winner[0], winner[1]] += y[n, c, i, j]
+            for pixel in range(r * layer.width + left, r * layer.width + right):
+                for p in range(planes):
+                    value = x[pixel, p]
+                    if maximum:
+                        wins = (value > found[p]) | np.isnan(value)
+                        found[p] = value if wins else found[p]
+                        winners[p] = np.int32(pixel) if wins else winners[p]
+                    elif back:
+                        dx[pixel, p] += y[position, p] * share
+                    else:
+                        found[p] += value
+        for p in range(planes):
+            if not back:
+                y[position, p] = found[p] * share
+            elif maximum:
+                dx[winners[p], p] += y[position, p]

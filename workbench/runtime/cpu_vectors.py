@@ -23,9 +23,11 @@ _INT = ir.IntType(32)
 _SQUARE = 8  # the side of a block that is transposed in registers
 _SOURCE_DIGEST = zlib.crc32(Path(__file__).read_bytes())
 
-# For the functions that kernels call. They count no references, so must never return an array.
-_INNER: dict[str, Any] = {"_nrt": False, "no_cpython_wrapper": True, "error_model": "numpy"}
-helper = njit(forceinline=True, **_INNER)
+# For the functions that only kernels may call. They count no references, so must never make or
+# return an array, and have no entry from Python, which saves a fifth of the time to compile.
+INNER: dict[str, Any] = {"_nrt": False, "forceinline": True, "error_model": "numpy"}
+INNER |= {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+helper = njit(**INNER)
 intrinsic: Any = extending.intrinsic  # its stubs take the typing context for an argument
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from workbench.jit import cached_njit
 from workbench.runtime.cpu import run_parallel, thread_count, timed
 from workbench.runtime.cpu_vectors import helper
-from workbench.runtime.sizes import ceil_div
+from workbench.runtime.sizes import ceil_div, spans
 
 _GROUP = 32  # candidates dismissed by one vectorised test
 _VALUES_PER_TASK = 1 << 18
@@ -86,8 +86,7 @@ def sort(best: np.ndarray, indices: np.ndarray) -> None:
 
 def row_spans(n: int, m: int) -> list[slice]:
     """Shares n rows of m values among the threads, where that is worth waking them."""
-    rows = max(ceil_div(n, 4 * thread_count()), _VALUES_PER_TASK // max(m, 1), 1)
-    return [slice(start, min(start + rows, n)) for start in range(0, n, rows)]
+    return spans(n, max(ceil_div(n, 4 * thread_count()), _VALUES_PER_TASK // max(m, 1), 1))
 
 
 def select(

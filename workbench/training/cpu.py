@@ -8,14 +8,13 @@ from numba.core.codegen import get_host_cpu_features
 from numpy import float32, uint32
 
 from workbench.jit import cached_njit
-from workbench.runtime.cpu_vectors import full, load, multiply_add, store
+from workbench.runtime.cpu_vectors import INNER, full, load, multiply_add, store
 from workbench.training.optimizers import SLOTS, Optimizer
 
 # Sums may be reordered, which lets loops vectorise, but NaN must survive to show divergence.
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
-kernel = cached_njit(nogil=True, **_OPTIONS)
-_INNER: dict[str, Any] = {"_nrt": False, "forceinline": True}
-helper = njit(**_INNER, **_OPTIONS)  # counts no references, so must not make or return an array
+_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}}
+kernel = cached_njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **_OPTIONS)
+helper = njit(**INNER, **_OPTIONS)
 
 SGD, MOMENTUM, NESTEROV, ADAGRAD, RMSPROP, ADAM = range(len(SLOTS))
 ZERO, ONE = float32(0), float32(1)
@@ -64,47 +63,46 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray, add: bool) -> None:
 
     For operands that are in cache, where BLAS would lose time by copying both of them.
     """
-    panel = np.zeros((min(len(b), _DEPTH), _LANES), float32)
-    edge = np.zeros((len(a) if b.shape[1] % _LANES else 0, _LANES), float32)
+    scratch = np.empty((6 + min(len(b), _DEPTH), _LANES), float32)
+    tile, panel, zero = scratch[:6], scratch[6:], full(ZERO, _LANES)
     for start in range(0, len(b), _DEPTH):
-        steps, adding = panel[: len(b) - start], add or start > 0
+        steps = panel[: len(b) - start]
         for j in range(0, b.shape[1], _LANES):
-            _copy_lanes(b[start:, j:], steps)
-            if j + _LANES <= b.shape[1]:
-                _product(a, start, steps, out[:, j:], adding)
-            else:
-                _copy_lanes(out[:, j:], edge)
-                _product(a, start, steps, edge, adding)
-                _copy_lanes(edge, out[:, j:])
+            lanes = min(b.shape[1] - j, _LANES)
+            for u in range(len(steps)):
+                store(steps, u, 0, load(b, start + u, j, zero) if lanes == _LANES else zero, 1)
+                for t in range(lanes % _LANES):
+                    steps[u, t] = b[start + u, np.uint64(j + t)]
+            for i in range(0, len(a), 6):
+                _product(a, i, start, steps, tile)
+                for r in range(min(6, len(a) - i)):
+                    _put(tile, r, out, i + r, j, lanes, add or start > 0)
 
 
 @helper
-def _copy_lanes(source: np.ndarray, target: np.ndarray) -> None:
-    lanes = min(source.shape[1], target.shape[1])
-    for i in range(min(len(source), len(target))):
-        if lanes == _LANES:
-            store(target, i, 0, load(source, i, 0, full(ZERO, _LANES)), 1)
-        else:
-            for j in range(lanes):
-                target[i, j] = source[i, j]
+def _put(tile: np.ndarray, r: int, out: np.ndarray, i: int, j: int, lanes: int, add: bool) -> None:
+    if lanes == _LANES:
+        sums = load(tile, r, 0, full(ZERO, _LANES))
+        store(out, i, j, sums + load(out, i, j, sums) if add else sums, 1)
+    for t in range(lanes % _LANES):
+        out[i, j + t] = tile[r, t] + out[i, j + t] if add else tile[r, t]
 
 
 @helper
-def _product(a: np.ndarray, start: int, panel: np.ndarray, out: np.ndarray, add: bool) -> None:
+def _product(a: np.ndarray, i: int, start: int, panel: np.ndarray, tile: np.ndarray) -> None:
+    """Six rows of a, from [i, start] on, times the panel."""
     zero, last = full(ZERO, _LANES), len(a) - 1
-    for i in range(0, len(a), 6):
-        i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
-        i4, i5 = min(i + 4, last), min(i + 5, last)
-        s0 = s1 = s2 = s3 = s4 = s5 = zero
-        for u in range(len(panel)):
-            step, t = load(panel, u, 0, zero), np.uint64(start + u)
-            s0, s1 = multiply_add(step, a[i, t], s0), multiply_add(step, a[i1, t], s1)
-            s2, s3 = multiply_add(step, a[i2, t], s2), multiply_add(step, a[i3, t], s3)
-            s4, s5 = multiply_add(step, a[i4, t], s4), multiply_add(step, a[i5, t], s5)
-        sums = s0, s1, s2, s3, s4, s5
-        for r in range(6):
-            if i + r <= last:
-                store(out, i + r, 0, sums[r] + load(out, i + r, 0, zero) if add else sums[r], 1)
+    i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+    i4, i5 = min(i + 4, last), min(i + 5, last)
+    s0 = s1 = s2 = s3 = s4 = s5 = zero
+    for u in range(len(panel)):
+        step, t = load(panel, u, 0, zero), np.uint64(start + u)
+        s0, s1 = multiply_add(step, a[i, t], s0), multiply_add(step, a[i1, t], s1)
+        s2, s3 = multiply_add(step, a[i2, t], s2), multiply_add(step, a[i3, t], s3)
+        s4, s5 = multiply_add(step, a[i4, t], s4), multiply_add(step, a[i5, t], s5)
+    sums = s0, s1, s2, s3, s4, s5
+    for r in range(6):
+        store(tile, r, 0, sums[r], 1)
 
 
 @kernel
