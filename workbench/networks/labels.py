@@ -63,7 +63,7 @@ def pack(classes: pd.Series) -> np.ndarray:
         if values.dtype == object:
             table = pa.table({str(number): [label] for number, label in enumerate(values)})
         else:
-            table = pa.Table.from_pandas(values.to_frame("classes"))
+            table = pa.Table.from_pandas(values.to_frame("classes"), preserve_index=False)
         schema = table.schema.with_metadata(
             {**(table.schema.metadata or {}), "coding": json.dumps(coding)}
         )
