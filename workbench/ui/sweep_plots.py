@@ -26,8 +26,8 @@ def sweep_curves(results: pd.DataFrame, x: str, value: str, by: str | None = Non
     axes.set_xticks(ticks, [plain(curves.index[tick]) for tick in ticks])
     axes.set(xlabel=plain(x), ylabel=plain(value))
     axes.spines[["top", "right"]].set_visible(False)
-    if by:
-        plot.legend(lines, map(plain, curves), title=plain(by), loc="outside right upper")
+    if by:  # without the space, matplotlib before 3.10 hides a label that starts with "_"
+        plot.legend(lines, [f" {plain(c)}" for c in curves], title=plain(by), loc="outside right upper")
     return plot
 
 
