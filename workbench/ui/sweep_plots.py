@@ -27,7 +27,9 @@ def sweep_curves(results: pd.DataFrame, x: str, value: str, by: str | None = Non
     axes.set(xlabel=plain(x), ylabel=plain(value))
     axes.spines[["top", "right"]].set_visible(False)
     if by:  # without the space, matplotlib before 3.10 hides a label that starts with "_"
-        plot.legend(lines, [f" {plain(c)}" for c in curves], title=plain(by), loc="outside right upper")
+        plot.legend(
+            lines, [f" {plain(c)}" for c in curves], title=plain(by), loc="outside right upper"
+        )
     return plot
 
 
