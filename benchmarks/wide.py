@@ -23,7 +23,7 @@ from benchmarks.timing import Row, check, duration, wall_time
 from benchmarks.wide_cases import ON_GPU, Case, Trial, computing, surroundings
 from workbench.runtime.cpu import thread_count
 
-SECONDS = 0.04  # for which a call is repeated
+SECONDS = 0.02  # for which a call is repeated
 STEEP = 15  # times the time, for ten times the work
 FAR_BEHIND = 4  # times the best peer's time; such a peer is not tried on the largest size
 
@@ -111,5 +111,5 @@ def new_processes(folder: Path) -> Iterator[Row]:
     jobs = [partial(first_result, name) for name in FIRST_RESULTS]
     jobs += [partial(command, "devices"), partial(command, "profile", script)]
     jobs += [partial(command, "explain", wb.datasets.profile("dsstne-movielens"))]
-    with ThreadPoolExecutor(max(1, thread_count() // 3)) as pool:
+    with ThreadPoolExecutor(max(1, thread_count() // 2)) as pool:
         yield from pool.map(lambda job: job(), jobs)

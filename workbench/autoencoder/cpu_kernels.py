@@ -10,17 +10,7 @@ from numpy import float32
 from workbench.runtime import topk_cpu
 from workbench.runtime.cpu_vectors import transpose
 from workbench.training import cpu
-from workbench.training.cpu import (
-    ONE,
-    ZERO,
-    Update,
-    exp_negative,
-    helper,
-    kernel,
-    mix,
-    multiply,
-    update,
-)
+from workbench.training.cpu import ONE, ZERO, Update, helper, kernel, mix, multiply, update
 
 CHUNK = 192  # items; fills a product's tiles either way round
 LARGEST_CELL_LOSS = float32(-np.log(1e-12))
@@ -119,11 +109,11 @@ def log_totals(
         parts.fill(0)
         for i, bias in enumerate(biases[start:stop]):
             for row in range(rows):
-                parts[row] += exp_negative(cells[i, row] + bias - peaks[row])
+                parts[row] += cpu.exp_negative(cells[i, row] + bias - peaks[row])
                 if len(products):
                     products[start + i, row] = cells[i, row]
         for row in range(rows):
-            totals[row] = totals[row] * exp_negative(earlier[row] - peaks[row]) + parts[row]
+            totals[row] = totals[row] * cpu.exp_negative(earlier[row] - peaks[row]) + parts[row]
     return peaks + np.log(totals)
 
 
@@ -148,7 +138,7 @@ def _marginal(
     loss = total = ZERO
     for row in range(len(cells)):  # a loop of its own, as two short chains overlap better than one
         cells[row] += bias
-        tails[row] = exp_negative(-abs(cells[row]))
+        tails[row] = cpu.exp_negative(-abs(cells[row]))
     for row in ones:
         part, one_deltas[row] = _cell(-cells[row], tails[row], ONE - one_target, one_scale)
         loss += part
@@ -171,7 +161,7 @@ def _multinomial(
     for row in ones:
         loss += log_totals[row] - (cells[row] + bias)
     for row in range(len(cells)):
-        cells[row] = lengths[row] * exp_negative(cells[row] + bias - log_totals[row])
+        cells[row] = lengths[row] * cpu.exp_negative(cells[row] + bias - log_totals[row])
         total += cells[row]
     for row in ones:
         cells[row] -= ONE

@@ -69,6 +69,7 @@ class CudaEngine:
         with gpu:
             self._encoder = stream.zeros((len(self._slots), items * width + width))
             self._decoder = stream.zeros((len(self._slots), items * width + 4 * ceil_div(items, 4)))
+            self._layers = self._encoder, self._decoder
             self._copies = [kernels.operand(stream, items) for _ in range(2)]
             self._batches = [_Batch(stream, kernels, size, masks=3) for _ in range(2)]
             batch = self._batches[0]
@@ -94,18 +95,15 @@ class CudaEngine:
             return {name: self._stream.download(self._home(name)) for name in names}
 
     def snapshot(self, slot: str) -> None:
-        layers = (self._encoder, self._decoder)
         with self.gpu:
             if slot not in self._snapshots:
-                self._snapshots[slot] = [self._stream.empty(layer.shape) for layer in layers]
-            for layer, copy in zip(layers, self._snapshots[slot], strict=True):
+                self._snapshots[slot] = [self._stream.empty(layer.shape) for layer in self._layers]
+            for layer, copy in zip(self._layers, self._snapshots[slot], strict=True):
                 self._stream.copy(layer, copy)
 
     def restore(self, slot: str) -> None:
         with self.gpu:
-            for layer, copy in zip(
-                (self._encoder, self._decoder), self._snapshots[slot], strict=True
-            ):
+            for layer, copy in zip(self._layers, self._snapshots[slot], strict=True):
                 self._stream.copy(copy, layer)
             self._pack()
 
@@ -127,7 +125,7 @@ class CudaEngine:
         place = (step, first_batch * size, len(self._order), size)
         state = pack_state(self.settings, place, optimizer, self._noise_key, self._longest_row)
         with self.gpu:
-            stream.upload(np.frombuffer(state, np.uint8), self._state)
+            stream.upload(state, self._state)
             while count:
                 # Graphs start from parity 0 only, which halves the number to be recorded.
                 steps = 1 if self._parity else next(n for n in (*_GRAPH_STEPS, 1) if n <= count)
@@ -226,9 +224,7 @@ class CudaEngine:
         strips = ceil_div(count, TILE * max(1, RANKING_BYTES // (TILE * row_bytes)))
         size = ceil_div(count, strips)
         rows, batch = self._upload(matrix), _Batch(stream, kernels, size, masks=1)
-        state = stream.upload(
-            np.frombuffer(pack_state(self.settings, (0, 0, count, size)), np.uint8)
-        )
+        state = stream.upload(pack_state(self.settings, (0, 0, count, size)))
         tasks = stream.empty((strips, batch.slots, _TASK_WORDS), np.int32)
         self._plan(stream, state, strips, rows, batch, tasks)
         for number, start in enumerate(range(0, count, size)):
@@ -254,16 +250,10 @@ class CudaEngine:
         """The k lowest costs among the unseen items of each split."""
         kernels, count = self._kernels, rows.stop - rows.start
         found = Lists.empty(self._stream, batch.lines, batch.splits * k, np.dtype(np.float32))
-        operands = (
-            *batch.hidden_tiles,
-            *self._copies[self._parity],
-            kernels.item_tiles,
-            batch.marks,
-        )
+        w2, grid = self._copies[self._parity], (batch.row_tiles, batch.splits)
+        operands = (*batch.hidden_tiles, *w2, kernels.item_tiles, batch.marks)
         arguments = (*operands, count, self.settings.items, k, *found)
-        kernels.run_pass(
-            self._stream, "rank_items", (batch.row_tiles, batch.splits), *arguments, k=k
-        )
+        kernels.run_pass(self._stream, "rank_items", grid, *arguments, k=k)
         return found.rows(slice(count))
 
     def _plan(
@@ -288,22 +278,12 @@ class CudaEngine:
         *masks: DeviceArray | None,
     ) -> None:
         inputs = (state, tasks, rows.items, rows.keep, self._encoder, *masks, batch.row_tiles)
-        outputs = (
-            batch.piece_sums,
-            batch.arrivals,
-            batch.hidden,
-            batch.input_scales,
-            *batch.hidden_tiles,
-        )
-        self._kernels.hidden("encode")(stream, (batch.slots,), _THREADS, *inputs, *outputs)
+        outputs = (batch.piece_sums, batch.arrivals, batch.hidden, batch.input_scales)
+        encode = self._kernels.hidden("encode")
+        encode(stream, (batch.slots,), _THREADS, *inputs, *outputs, *batch.hidden_tiles)
 
     def _normalise(
-        self,
-        stream: Stream,
-        where: tuple[DeviceArray, int],
-        rows: _Rows,
-        batch: _Batch,
-        w2: Operand,
+        self, stream: Stream, where: tuple, rows: _Rows, batch: _Batch, w2: Operand
     ) -> None:
         kernels, h = self._kernels, batch.hidden_tiles
         arguments = (h.tiles, *w2, kernels.item_tiles, batch.normalisers)
@@ -330,9 +310,7 @@ class CudaEngine:
 
     def _pack(self) -> None:
         kernels = self._kernels
-        grid, layer = (
-            (kernels.item_tiles, 1, kernels.chunks),
-            (self._decoder, self.settings.items, kernels.width),
-        )
+        grid = (kernels.item_tiles, 1, kernels.chunks)
+        layer = (self._decoder, self.settings.items, kernels.width)
         for copy in self._copies:
             kernels.output("pack_decoder")(self._stream, grid, 128, *layer, *copy)

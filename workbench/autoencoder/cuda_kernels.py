@@ -4,6 +4,7 @@ import math
 import struct
 from typing import NamedTuple
 
+import numpy as np
 from scipy.special import logit
 
 from workbench.autoencoder.settings import Settings
@@ -138,7 +139,7 @@ def pack_state(
     optimizer: Optimizer | None = None,
     noise_key: int = 0,
     longest_row: int = 1,
-) -> bytes:
+) -> np.ndarray:
     """`place` is the step, the first row, the rows in all and the rows in a batch.
 
     Without an optimiser it is the state for prediction, which has no noise.
@@ -147,7 +148,7 @@ def pack_state(
     marginal = s.loss == "marginal"
     loss_scale = max(s.one_scale, s.zero_scale) if marginal else 1
     largest_delta = 1 if marginal else longest_row
-    return STATE.pack(
+    state = STATE.pack(
         *(*place, s.items, s.hidden),
         *(noise_key, int(noise * 2**32), 1 / (1 - noise), s.normalize),
         *(s.sparsity or (0.5, 0)),
@@ -157,3 +158,4 @@ def pack_state(
         2.0 ** (15 - math.ceil(math.log2(largest_delta))),
         *([0] * 9 if optimizer is None else optimizer_fields(optimizer)),
     )
+    return np.frombuffer(state, np.uint8)

@@ -182,7 +182,7 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
         return np.reciprocal(np.add(logits, 1, logits), logits)
 
     @property
-    def _width(self) -> int:
+    def _width(self) -> int:  # type: ignore[override]
         self._trained_engine()
         return self._shapes["b2"][0]
 

@@ -21,11 +21,7 @@ class Recommender(ABC):
     """Ranks a catalogue of items for any user, known or not, from the items they have seen."""
 
     items: pd.Index | None = None  # the catalogue's ids, unless it came as a bare matrix
-
-    @property
-    @abstractmethod
-    def _width(self) -> int:
-        """The size of the catalogue."""
+    _width: int  # the size of the catalogue
 
     @abstractmethod
     def _top_items(self, matrix: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -63,12 +59,8 @@ class Scorer(Recommender):
 
     def __init__(self, function: Callable[[csr_array], Any], catalogue: Rows) -> None:
         self._function = function
-        self._columns = catalogue.matrix.shape[1]
+        self._width = catalogue.matrix.shape[1]
         self.items = catalogue.items
-
-    @property
-    def _width(self) -> int:
-        return self._columns
 
     def scores(self, rows: Any) -> np.ndarray:
         """Dense scores for a few rows."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from workbench.distances.metrics import Metric
+from workbench.runtime.progress import progress_bar
 from workbench.runtime.sizes import ceil_div, spans
 
 # The shapes of X and Y, whether either is ragged, the metric, and the bytes of a sample.
@@ -68,11 +69,9 @@ def walk(
     n: int, m: int, shape: tuple[int, int], *, progress: bool, triangle: bool
 ) -> Iterator[tuple[slice, slice]]:
     """Each block's rows and columns, row by row."""
-    from tqdm import tqdm
-
     down, across = ceil_div(n, shape[0]), ceil_div(m, shape[1])
     total = down * (down + 1) // 2 if triangle else down * across
-    with tqdm(total=total, unit="block", delay=2, leave=False, disable=not progress) as bar:
+    with progress_bar(total, "block", progress) as bar:
         for rows in spans(n, shape[0]):
             for columns in spans(m, shape[1], rows.start if triangle else 0):
                 yield rows, columns

@@ -14,7 +14,6 @@ import numpy as np
 from dask.delayed import Delayed, delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import parse_bytes
-from tqdm import tqdm
 
 from workbench.distances import blocks
 from workbench.distances.inputs import is_lazy
@@ -23,6 +22,7 @@ from workbench.distances.metrics import Batch
 from workbench.runtime import topk_cpu
 from workbench.runtime.cpu import thread_count
 from workbench.runtime.interop import device_view
+from workbench.runtime.progress import progress_bar
 from workbench.runtime.sizes import spans
 from workbench.workers import checked_client, finishing, share_cores
 
@@ -123,7 +123,7 @@ class ClusterJob(Job):
         self, tasks: Iterator[Delayed], total: int, at_once: int, progress: bool
     ) -> Iterator[tuple[int, Any]]:
         """Numbered results. Going in passes bounds the graph, and what the workers must hold."""
-        with tqdm(total=total, unit="tile", delay=2, leave=False, disable=not progress) as bar:
+        with progress_bar(total, "tile", progress) as bar:
             for first in range(0, total, at_once):
                 batch = list(islice(tasks, at_once))
                 if self.client is None:

@@ -35,18 +35,12 @@ def bind_pairwise(
         return lambda stream, x, y, out, mirror: flipped(stream, y, x, mirror, out)
     plan = plan_pairwise(gpu, metric.kind, dtype, n, m, length, aligned, 0)
     launch, sizes = plan.kernel.bind(plan.grid, plan.threads, plan.shared), (metric.p, *plan.sizes)
-    return lambda stream, x, y, out, mirror: launch(
-        stream,
-        x,
-        y,
-        *sizes,
-        *_targets(out, mirror),
-        0,
-        0,
-        0,
-        0,
-        plan.pack and plan.pack(stream, x, y),
-    )
+
+    def run(stream: Stream, x: DeviceArray, y: DeviceArray, out: Any, mirror: Any) -> None:
+        packed = plan.pack and plan.pack(stream, x, y)
+        launch(stream, x, y, *sizes, *_targets(out, mirror), None, 0, 0, 0, packed)
+
+    return run
 
 
 def are_aligned(x: DeviceArray, y: DeviceArray) -> bool:
@@ -217,12 +211,7 @@ class CudaBackend:
 
 def _targets(out: DeviceArray | None, mirror: DeviceArray | None) -> tuple[Any, ...]:
     """Pointer and row stride of each. The kernels compute one triangle when the two are one."""
-    return (
-        out,
-        0 if out is None else out.stride(0),
-        mirror,
-        0 if mirror is None else mirror.stride(0),
-    )
+    return out, out is not None and out.stride(0), mirror, mirror is not None and mirror.stride(0)
 
 
 def _strips(n: int, m: int, pair_bytes: int) -> list[tuple[slice, slice]]:

@@ -17,6 +17,7 @@ MOST_SAMPLES = 250_000_000
 
 FLOATS = _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _EXACT_INTEGERS = 2**53
+_NOT_NUMBERS = dict.fromkeys("SUT", "text") | {"O": "text, None or other objects"}
 
 
 def is_lazy(data: Any) -> bool:
@@ -31,16 +32,11 @@ def as_batch(data: Any, name: str) -> Batch:
         values, lengths = _host_values(data, name)
     dtype, shape = values.dtype, values.shape
     if dtype.kind not in "fiub" or dtype.itemsize > 8:
-        kind = (
-            "text"
-            if dtype.kind in "SUT"
-            else "text, None or other objects"
-            if dtype.kind == "O"
-            else dtype.name
-        )
+        kind = _NOT_NUMBERS.get(dtype.kind, dtype.name)
         raise TypeError(f"{name} must hold real numbers of up to 64 bits, not {kind}")
     if len(shape) == 2:
-        values = values.with_axis(1) if type(values) is DeviceArray else values[:, None]
+        is_dense = type(values) is DeviceArray and not values.strides  # for which this is quicker
+        values = values.reshape((shape[0], 1, shape[1])) if is_dense else values[:, None]
     elif len(shape) != 3:
         raise ValueError(
             f"{name} must be (series, length) or (series, channels, length), not {shape}"

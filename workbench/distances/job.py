@@ -25,11 +25,7 @@ Block = tuple[slice, slice, Batch, Batch]
 
 _CPU_BLOCK_BYTES = 256 << 20
 _UNDEFINED = {"unit": ("cosine", "all zeros"), "centered": ("correlation", "constant")}
-
-
-@cache
-def _cpu_backend() -> Any:
-    return import_module("workbench.distances.cpu")  # Numba takes 0.4 s to import
+_cpu_backend = cache(lambda: import_module("workbench.distances.cpu"))  # Numba is slow to import
 
 
 class Job:
@@ -63,7 +59,7 @@ class Job:
 
     def __enter__(self) -> Self:
         self.stream: Any = self._order and self._order.__enter__()
-        self.backend = CudaBackend(self.stream) if self.stream else _cpu_backend()
+        self.backend: Any = CudaBackend(self.stream) if self.stream else _cpu_backend()
         return self
 
     def __exit__(self, *error: Any) -> None:

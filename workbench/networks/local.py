@@ -17,6 +17,7 @@ Shape = tuple[int, ...]
 
 _FLOAT32 = np.dtype(np.float32)
 _ON_THE_CPU = nullcontext()
+_cpu = cache(lambda: import_module("workbench.networks.cpu"))  # Numba is slow to import
 _LAYOUTS = {
     1: "x must be (batch, channels, length) and weight (positions, filters, channels, window)",
     2: "x must be (batch, channels, H, W) and weight (OH, OW, filters, channels, kh, kw)",
@@ -118,11 +119,6 @@ local2d, local2d_backward = _functions(2)
 def _take(stream: Stream | None, *arrays: Any) -> list:
     """Backends read only the batch size from a shape, so 1-D arrays need no new axes."""
     return [None if each is None else bring(stream, each, _FLOAT32) for each in arrays]
-
-
-@cache
-def _cpu() -> Any:
-    return import_module("workbench.networks.cpu")  # Numba takes 0.4 s to import
 
 
 def fit_layer(size: Shape, filters: int, window: Any, *settings: Any) -> Geometry:

@@ -55,33 +55,17 @@ class DeviceArray:
         self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int = 0
     ) -> "DeviceArray":
         """The same memory under another layout; strides and offset count elements."""
-        dense = all(
-            size == 1 or stride == math.prod(shape[axis + 1 :])
-            for axis, (size, stride) in enumerate(zip(shape, strides, strict=True))
-        )
         pointer = self.pointer + offset * self.dtype.itemsize
-        return DeviceArray(
-            self.gpu,
-            pointer,
-            shape,
-            self.dtype,
-            self.owner,
-            self.ready_on,
-            None if dense else strides,
-        )
+        view = DeviceArray(self.gpu, pointer, shape, self.dtype, self.owner, self.ready_on)
+        if any(size != 1 and strides[axis] != view.stride(axis) for axis, size in enumerate(shape)):
+            view.strides = strides
+        return view
 
-    def with_axis(self, axis: int) -> "DeviceArray":
-        """With a new axis of size 1."""
-        shape, strides = self.shape, self.strides
-        return DeviceArray(
-            self.gpu,
-            self.pointer,
-            (*shape[:axis], 1, *shape[axis:]),
-            self.dtype,
-            self.owner,
-            self.ready_on,
-            strides and (*strides[:axis], 0, *strides[axis:]),
-        )
+    def reshape(self, shape: tuple[int, ...]) -> "DeviceArray":
+        """A view of a C-contiguous array under another shape of the same size."""
+        if self.strides or math.prod(shape) != math.prod(self.shape):
+            raise ValueError(f"an array of shape {self.shape} has no contiguous view as {shape}")
+        return DeviceArray(self.gpu, self.pointer, shape, self.dtype, self.owner, self.ready_on)
 
     def byte_bounds(self) -> tuple[int, int]:
         """The first address that the view touches, and the one after its last."""
@@ -93,6 +77,8 @@ class DeviceArray:
 
     def __getitem__(self, key: int | slice | tuple[int | slice | None, ...]) -> "DeviceArray":
         """NumPy's basic indexing: whole numbers, slices and None."""
+        if type(key) is slice and key.indices(len(self)) == (0, len(self), 1):
+            return self
         parts = key if isinstance(key, tuple) else (key,)
         axes = iter(range(self.ndim))
         shape, strides, offset = [], [], 0

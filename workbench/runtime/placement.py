@@ -51,13 +51,7 @@ def bring(stream: Stream | None, array: Any, dtype: np.dtype) -> Any:
 
 def reshaped(array: Any, shape: tuple[int, ...]) -> Any:
     """A view of a C-contiguous array on either device."""
-    if array.shape == shape:
-        return array
-    if type(array) is DeviceArray:
-        return DeviceArray(
-            array.gpu, array.pointer, shape, array.dtype, array.owner, array.ready_on
-        )
-    return array.reshape(shape)
+    return array if array.shape == shape else array.reshape(shape)
 
 
 def overlap(a: Any, b: Any) -> bool:

@@ -83,16 +83,8 @@ def _select(stream: Stream, source: _Source, pieces: int, into: Lists, merge: bo
     (rows, columns), k = values.shape, into.values.shape[1] // pieces
     span, real = ceil_div(columns, pieces), c_type(values.dtype)
     layout = (values.stride(0), rows, columns, pieces, span)
-    arguments = (
-        values,
-        indices,
-        *layout,
-        first,
-        -rows - 1 if skip is None else skip,
-        *into,
-        k,
-        merge,
-    )
+    own = -rows - 1 if skip is None else skip
+    arguments = (values, indices, *layout, first, own, *into, k, merge)
     if k <= WARP_LIST:
         select = stream.gpu.kernel("topk.cu", "select_few", REAL=real)
         select(stream, (ceil_div(rows * pieces, _THREADS // 32),), _THREADS, *arguments)

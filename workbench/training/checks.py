@@ -21,10 +21,8 @@ def number(name: str, value: Any, interval: str = "[0, inf)") -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, not {value!r}")
     low, high = map(float, interval[1:-1].split(","))
-    included = [
-        end for end, bracket in [(low, interval[0]), (high, interval[-1])] if bracket in "[]"
-    ]
-    if not (low < float(value) < high or value in included):
+    is_end = (value == low and interval[0] == "[") or (value == high and interval[-1] == "]")
+    if not (low < float(value) < high or is_end):
         raise ValueError(f"{name} must be in {interval}, not {value}")
     return float(value)
 

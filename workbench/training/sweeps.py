@@ -9,8 +9,8 @@ from itertools import product
 from typing import Any
 
 import pandas as pd
-from tqdm import tqdm
 
+from workbench.runtime.progress import progress_bar
 from workbench.training.sweep_file import SweepFile
 
 Grid = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
@@ -51,14 +51,7 @@ def sweep(
         from workbench.training.sweep_cluster import spread
 
         arrivals = spread(client, trial, missing)
-    bar = tqdm(
-        total=len(settings),
-        initial=len(results),
-        unit="setting",
-        delay=2,
-        leave=False,
-        disable=not progress,
-    )
+    bar = progress_bar(len(settings), "setting", progress, done=len(results))
     try:
         with bar, closing(arrivals):
             for number, result in arrivals:
