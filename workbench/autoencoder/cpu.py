@@ -116,15 +116,12 @@ class CpuEngine(CpuTrainer):
         layer = self._view("W2").T, self._view("b2")
 
         def rank(start: int) -> tuple[np.ndarray, np.ndarray]:
-            hidden = self._clean_hidden(matrix[start : start + RANKED_ROWS])
-            indptr = matrix.indptr[start : start + RANKED_ROWS + 1]
-            logits, items = kernels.best_unseen(*layer, hidden, indptr, matrix.indices, k)
+            hidden = self._clean_hidden(seen := matrix[start : start + RANKED_ROWS])
+            logits, items = kernels.best_unseen(*layer, hidden, seen, k)
             items[np.isnan(logits)] = -1
             if self._settings.loss == "marginal":
                 return items, expit(logits)
-            totals = kernels.log_totals(
-                0, matrix.shape[1], *layer, hidden, np.empty((0, 0), float32)
-            )
+            totals = kernels.log_totals(0, seen.shape[1], *layer, hidden, np.empty((0, 0), float32))
             return items, np.exp(logits - totals[:, None], dtype=float32)
 
         items, scores = zip(*run_parallel(rank, range(0, matrix.shape[0], RANKED_ROWS)))

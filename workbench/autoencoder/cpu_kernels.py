@@ -6,6 +6,7 @@ items, a chunk at a time so that it stays in cache, and threads run it on differ
 
 import numpy as np
 from numpy import float32
+from scipy.sparse import csr_array
 
 from workbench.runtime import topk_cpu
 from workbench.runtime.cpu_vectors import transpose
@@ -214,19 +215,22 @@ def decode(
     return back, loss, penalty
 
 
-@kernel
 def best_unseen(
-    weights: np.ndarray,
-    biases: np.ndarray,
-    hidden: np.ndarray,
-    indptr: np.ndarray,
-    indices: np.ndarray,
-    k: int,
+    weights: np.ndarray, biases: np.ndarray, hidden: np.ndarray, seen: csr_array, k: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's k highest logits and their items. Seen items come last, as NaN."""
-    rows, width = hidden.shape
-    best, items = np.full((rows, k), np.nan, float32), np.full((rows, k), -1)
-    next_seen = indptr[:-1].copy()
+    best, items = np.full((len(hidden), k), np.nan, float32), np.full((len(hidden), k), -1)
+    places = seen.indptr[:-1].copy(), seen.indptr, seen.indices
+    _offer_unseen(weights, biases, hidden, places, (best, items))
+    topk_cpu.sort(best, items)
+    return -best, items
+
+
+@kernel
+def _offer_unseen(
+    weights: np.ndarray, biases: np.ndarray, hidden: np.ndarray, places: tuple, lists: tuple
+) -> None:
+    (rows, width), (next_seen, indptr, indices), (best, items) = hidden.shape, places, lists
     for start in range(0, len(weights), CHUNK):
         stop = min(start + CHUNK, len(weights))
         turned, chunk_biases = np.empty((width, stop - start), float32), biases[start:stop]
@@ -240,5 +244,3 @@ def best_unseen(
                 costs[row, indices[next_seen[row]] - start] = np.nan
                 next_seen[row] += 1
         topk_cpu.offer(costs, best, items, start, -rows)
-    topk_cpu.sort(best, items)
-    return -best, items
