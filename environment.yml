@@ -20,6 +20,7 @@ dependencies:
   - numba
   - numpy>=2
   - pandas>=2.2
+  - pillow
   - platformdirs
   - pooch
   - pyarrow

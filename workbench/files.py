@@ -17,4 +17,6 @@ def write_atomically(path: str | os.PathLike[str], parts: Iterable[bytes | memor
             file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
+        if path.is_file():  # a private file stays private
+            draft.chmod(path.stat().st_mode)
         draft.replace(path)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -93,6 +94,35 @@ def claiming(path, arrays=(), **settings):
 def test_a_network_is_no_larger_than_its_file(claim, message, tmp_path, device):
     with pytest.raises(ValueError, match=message):
         wb.load(claiming(tmp_path, **claim), device)
+
+
+@pytest.mark.parametrize(
+    ("classes", "compression"),
+    [
+        (pa.array(["a" * 10**5, "b", "c"]), "zstd"),
+        (pa.array(["a" * 10**5, "b", "c"]), "lz4"),
+        (pa.array(["a" * 10**5, "b", "c"]).dictionary_encode(), "zstd"),
+        (pa.nulls(10**6), None),
+        (pa.ListArray.from_arrays([0, 1, 2, 10**6], pa.nulls(10**6)), None),
+        (pa.RunEndEncodedArray.from_arrays([1, 2, 999], ["a", "b", "c" * 999]), None),
+        (pa.array(["a", "b", "c"], pa.string_view()), None),
+        (pa.array([], pa.string()), None),
+    ],
+)
+def test_classes_are_no_larger_than_their_file(classes, compression, tmp_path):
+    table = pa.table({"classes": classes}, metadata={"coding": "null"})
+    options = pa.ipc.IpcWriteOptions(compression=compression)
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema, options=options) as file:
+        file.write(table)
+    with pytest.raises(ValueError, match="compressed, or claim more"):
+        wb.load(claiming(tmp_path, {"classes": np.frombuffer(sink.getvalue(), np.uint8)}), "cpu")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
+def test_saving_keeps_a_private_file_private(tmp_path):
+    (path := tmp_path / "model").touch(0o600)
+    wb.load(NETWORK, "cpu").save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_claimed_batch_is_cut_to_the_rows(tmp_path, device):

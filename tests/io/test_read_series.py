@@ -313,6 +313,8 @@ def test_float32_only_where_no_digit_is_lost(read, number, dtype):
     [
         ("a.csv", "", "a.csv: the file is empty"),
         ("a.csv", "t0,t1\n", "no data rows"),
+        ("a.csv", "Wert\n-0,5\n2,25\n3,75\n2,10\n", "decimal commas"),
+        ("a.txt", "1,5\n2,25\n3,75\n4,1\n", "decimal commas"),
         ("a.csv", "0,1,2\n3,4,5\n", "pass header="),
         ("a.csv", ",45,230,17\n88,190,34,201\n", "pass header="),
         ("a.csv", "#N/A,4.5,23,1.7\n8.8,19,3.4,20\n", "pass header="),

@@ -132,6 +132,32 @@ def test_ways_to_pass_x(new):
     np.testing.assert_allclose(many[-60:], expected, atol=2e-3, equal_nan=False)
 
 
+def test_frames_of_nullable_and_mixed_types(new):
+    frame = pd.DataFrame(X).convert_dtypes().astype({0: bool})
+    plain = np.c_[X[:, 0] != 0, X[:, 1:]]
+    assert same_parameters(new().fit(frame, CODES, 1), new().fit(plain, CODES, 1))
+    frame.iloc[4, 2] = pd.NA
+    with pytest.raises(ValueError, match="row 4 of X"):
+        new().fit(frame, CODES)
+    with pytest.raises(TypeError, match="real numbers"):
+        new().fit(pd.DataFrame(X).astype({3: str}), CODES)
+
+
+def test_labels_in_other_wrappings(new):
+    column = pd.DataFrame({"label": pd.Categorical(CODES + 5, [5, 6, 7, 8])})
+    assert new(4).fit(X, column, 1).classes.tolist() == [5, 6, 7, 8]
+    assert new().fit(X, (CODES + 5).astype(">i4"), 1).classes.tolist() == [5, 6, 7]
+    with pytest.raises(ValueError, match="masked"):
+        new().fit(X, np.ma.masked_equal(CODES, 2))
+
+
+def test_a_wrong_stop_or_schedule_is_named(new):
+    with pytest.raises(TypeError, match=r"stop must be a threading\.Event"):
+        new().fit(X, CODES, stop=True)
+    with pytest.raises(TypeError, match="steps and scales must be lists"):
+        new(schedule=wb.Schedule(steps=5))
+
+
 def test_device_arrays(gpu):
     def upload(values):
         with gpu:

@@ -113,6 +113,12 @@ def test_arguments_are_checked(axpy, args, error, cause):
         axpy(*args, **LAUNCH)
 
 
+@pytest.mark.parametrize("args", [("__global__ void k() {}", 3), (b"__global__ void k() {}",)])
+def test_source_and_name_are_text(args):
+    with pytest.raises(TypeError, match="source and name must be text"):
+        wb.Kernel(*args)
+
+
 def test_running_needs_a_gpu():
     with pytest.raises(DeviceError, match="needs a GPU"):
         wb.Kernel("__global__ void k() {}", device="cpu")(grid=1, block=1)

@@ -191,12 +191,14 @@ def _refuse_doubts(
 ) -> None:
     """Where names are no guide, ids, times and labels can pass for samples."""
     nameless = all(c.name == str(n) or isinstance(c.name, int) for n, c in enumerate(samples))
+    is_split = nameless and len(table) == 2 and table[1].decimal and table[1].kind == "whole"
+    hint = "if its commas are decimal commas, change them to points. If not, " if is_split else ""
     if "time" not in roles and choices["time"] and (nameless or not _numbered(samples)):
         times = [c for c in table[:4] if c in samples or (c.kind == "whole" and not c.counts_up())]
         keys = [c for c in table[:4] if c.kind in ("whole", "words") and len(samples) > 1]
         lone = nameless and roles and len(samples) == 1 and {*choices.values()} == {"auto"}
         if lone or any(_is_long(key, time, len(table) <= 8) for key in keys for time in times):
-            raise ValueError(f"{MAY_BE_LONG}, or pass time=None if each row is a series")
+            raise ValueError(f"{hint}{MAY_BE_LONG}, or pass time=None if each row is a series")
     if nameless and choices["labels"] == "auto" and len(samples) > 1 < len(table[0].cells):
         doubts = [c for c in (samples[0], samples[-1]) if c.kind == "whole" and c.numbers.any()]
         if label := roles.get("labels"):  # as in a UCR file, unless it is like the samples
@@ -204,7 +206,7 @@ def _refuse_doubts(
         if doubts:
             doubt = min(doubts, key=lambda column: column.distinct)
             options = f"labels={doubt.name!r}, ids={doubt.name!r} or labels=None"
-            raise ValueError(f"{doubt} may hold labels, ids or samples; pass {options}")
+            raise ValueError(f"{hint}{doubt} may hold labels, ids or samples; pass {options}")
 
 
 def _is_long(ids: Column, time: Column, narrow: bool) -> bool:

@@ -1,25 +1,29 @@
 """Labels of any kind: as class numbers, and as bytes for a checkpoint."""
 
 import json
+import re
+from struct import unpack_from
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pandas.api.extensions import ExtensionArray
 
 from workbench.runtime.interop import device_view
-from workbench.training.checks import whole
 
 
 def as_labels(labels: Any) -> pd.Series:
     """pandas keeps each value's type, where NumPy would turn [1, "a"] into text."""
-    if not isinstance(
-        labels, list | tuple | pd.Series | pd.Index | pd.api.extensions.ExtensionArray
-    ):
+    if np.ma.isMaskedArray(labels) and labels.mask.any():
+        raise ValueError("some labels are masked; leave those rows out")
+    labels = labels.squeeze("columns") if isinstance(labels, pd.DataFrame) else labels
+    if not isinstance(labels, list | tuple | pd.Series | pd.Index | ExtensionArray):
         labels = np.asarray(labels if (view := device_view(labels)) is None else view)
         labels = labels[:, 0] if labels.shape[1:] == (1,) else labels
         if labels.ndim != 1:
             raise ValueError(f"labels must be one value for each row, not shaped {labels.shape}")
+        labels = labels if labels.dtype.isnative else labels.astype(labels.dtype.newbyteorder())
     series = pd.Series(labels)
     if any(isinstance(label, list | np.ndarray) for label in series.head(1)):
         raise ValueError("labels must be one value for each row, not a one-hot list")
@@ -78,10 +82,12 @@ def pack(classes: pd.Series) -> np.ndarray:
 
 def unpack(content: np.ndarray) -> pd.Series:
     try:
-        table = pa.ipc.open_stream(content.tobytes()).read_all()
-    except OSError as error:
+        reader = pa.ipc.open_stream(stream := content.tobytes())
+        if not _is_plain(stream) or re.search("view|run_end", str(reader.schema.types)):
+            raise ValueError("its classes are compressed, or claim more than it holds")
+        (table := reader.read_all()).validate(full=True)
+    except (OSError, pa.ArrowException) as error:
         raise ValueError(f"its classes are damaged ({error})") from error
-    whole("the count of classes", len(table), 1, 8 * len(content))
     if table.column_names == ["classes"]:
         values = table.to_pandas()["classes"].rename(None)
     else:
@@ -89,3 +95,25 @@ def unpack(content: np.ndarray) -> pd.Series:
         values = pd.Series([tuple(x) if isinstance(x, list) else x for x in row], dtype=object)
     coding = json.loads(table.schema.metadata[b"coding"])
     return pd.Series(pd.Categorical.from_codes(categories=values, **coding)) if coding else values
+
+
+def _is_plain(stream: bytes) -> bool:
+    """Whether it is one uncompressed batch, with a bit for each value. PyArrow does not say."""
+    messages = list(pa.ipc.MessageReader.open_stream(stream))
+    if len(messages) != 2 or messages[1].metadata_version != pa.MetadataVersion.V5:
+        return False
+    header = messages[1].metadata.to_pybytes()  # a FlatBuffer, laid out as in Arrow's Message.fbs
+
+    def follow(table: int, field: int) -> int:
+        offsets = table - unpack_from("<i", header, table)[0]
+        size, _, *fields = np.frombuffer(header, "<u2", 6, offsets).tolist()
+        at = fields[field] if 4 + 2 * field < size else 0
+        return at and table + at + unpack_from("<I", header, table + at)[0]
+
+    batch = follow(unpack_from("<I", header)[0], 2)
+    values, buffers = (
+        np.frombuffer(header, "<u8", 2 * unpack_from("<I", header, at)[0], at + 4).tolist()
+        for at in (follow(batch, 1), follow(batch, 2))
+    )
+    claimed = max(sum(values[::2]) / 8, sum(buffers[1::2]))
+    return not follow(batch, 3) and values[:1] > [0] and claimed <= len(stream)

@@ -172,6 +172,8 @@ class Network(Model[NetworkEngine]):
 
     def _finite(self, name: str, data: Any) -> Any:
         """Contiguous float32, left on the GPU if that is where it lies."""
+        if isinstance(data, pd.DataFrame) and all(dtype.kind in "fiub" for dtype in data.dtypes):
+            data = data.to_numpy(np.float32, na_value=np.nan)  # else nullable types give objects
         array = real_array(name, data)
         order = place([array], self.device.name, None) if type(array) is DeviceArray else None
         with order or nullcontext() as stream, np.errstate(over="ignore"):

@@ -61,6 +61,8 @@ class Schedule(NamedTuple):
     scales: tuple[float, ...] = ()
 
     def checked(self) -> "Schedule":
+        if np.ndim(self.steps) != 1 or np.ndim(self.scales) != 1:
+            raise TypeError("steps and scales must be lists, as in steps=[500], scales=[0.1]")
         steps = tuple(whole("steps", step, -1, 2**31 - 1) for step in self.steps)
         if len(steps) != len(self.scales) or list(steps) != sorted(steps):
             raise ValueError("steps must rise, and have one of scales each")

@@ -41,6 +41,8 @@ class Kernel:
         device: str | None = None,
         target: str | None = None,
     ) -> None:
+        if not (isinstance(source, str) and isinstance(name, str | None)):
+            raise TypeError("source and name must be text; macros go in defines={...}")
         declared = compiler.signatures(source)
         if name is None and len(declared) != 1:
             raise ValueError(f"name the kernel: the source defines {', '.join(declared) or 'none'}")

@@ -115,6 +115,8 @@ class Loop(Generic[ModelEngine]):
             whole("epochs", epochs, 0)
         if not (callback is None or callable(callback)):
             raise TypeError(f"callback must be a function, not {callback!r}")
+        if not (stop is None or hasattr(stop, "is_set")):
+            raise TypeError(f"stop must be a threading.Event, not {stop!r}")
         with self._exclusive(), ExitStack() as stack:
             with self._lock:
                 job = prepare()
