@@ -86,5 +86,5 @@ def test_sweep_heatmap_averages_other_settings_and_marks_failures():
 
     results = wb.sweep(score, {"lr": [0, 0.5], "kind": ["a", BAD_MATH], "seed": [0, 2]})
     plot = wb.ui.sweep_heatmap(results, "lr", "kind", "score")
-    assert np.array_equal(pixels(plot), [[1, 1], [np.nan, 3]], equal_nan=True)
+    assert np.array_equal(pixels(plot), [[np.nan, 3], [1, 1]], equal_nan=True)
     assert "failed" in [text.get_text() for text in plot.axes[0].texts]

@@ -9,10 +9,24 @@ def test_curves_average_other_settings_and_leave_a_gap_for_failures():
     results = wb.sweep(lambda lr, kind, seed: {"score": len(kind) / lr + seed}, grid)
     plot = wb.ui.sweep_curves(results, "lr", "score", by="kind")
     curves = [line.get_ydata() for line in plot.axes[0].lines]
-    np.testing.assert_array_equal(curves, [[np.nan, 15, 8], [np.nan, 5, 3]])
+    np.testing.assert_array_equal(curves, [[np.nan, 5, 3], [np.nan, 15, 8]])
     assert len(plot.legends[0].texts) == 2
     assert plot.png()
     (line,) = wb.ui.sweep_curves(results, "kind", "score").axes[0].lines
     assert line.get_ydata().tolist() == [4, 11.5]
     with pytest.raises(ValueError, match="no column 'loss'"):
         wb.ui.sweep_curves(results, "lr", "loss")
+
+
+@pytest.mark.parametrize(
+    "values", [["2%", "10%"], [None, "a", 2], [[8, 4], [2]], [wb.SGD(0.1), wb.Adam(0.1)]]
+)
+def test_settings_of_any_kind_are_drawn_in_the_grids_order(values):
+    results = wb.sweep(lambda a, b: {"score": values.index(a) + b}, {"a": values, "b": [0, 10]})
+    scores = np.add.outer([0, 10], range(len(values))).tolist()
+    curves = wb.ui.sweep_curves(results, "a", "score", by="b").axes[0]
+    heatmap = wb.ui.sweep_heatmap(results, "a", "b", "score").axes[0]
+    assert [line.get_ydata().tolist() for line in curves.lines] == scores
+    assert heatmap.images[0].get_array().tolist() == scores
+    for axes in (curves, heatmap):
+        assert [label.get_text() for label in axes.get_xticklabels()] == [*map(str, values)]

@@ -14,8 +14,6 @@ def sweep_curves(results: pd.DataFrame, x: str, value: str, by: str | None = Non
     Each value of the setting `by` gets a curve. Settings that failed leave a gap.
     """
     curves = _means(results, value, x, by).unstack() if by else _means(results, value, x).to_frame()
-    if not pd.api.types.is_numeric_dtype(results[x]):  # keep the grid's order: "2%" before "10%"
-        curves = curves.reindex(pd.Index(results[x].unique()))
     plot = Plot((6.0 if by else 5.0, 3.0), layout="constrained")
     axes = plot.subplots()
     styles = zip(curves, cycle(COLORS), cycle("osD^v"))
@@ -60,4 +58,8 @@ def sweep_heatmap(
 def _means(results: pd.DataFrame, value: str, *settings: str) -> pd.Series:
     if missing := [name for name in (*settings, value) if name not in results]:
         raise ValueError(f"the results have no column {missing[0]!r}, only {list(results)}")
-    return results.groupby(list(settings), dropna=False)[value].mean()
+    keys = [results[name] for name in settings]
+    for number, key in enumerate(keys):
+        if key.dtype.kind == "O":  # as text, in the grid's order: "2%" before "10%"
+            keys[number] = pd.Categorical(text := [*map(str, key)], [*dict.fromkeys(text)])
+    return results[value].groupby(keys, dropna=False, observed=False).mean()
