@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
+from functools import partial, update_wrapper
 
 import numpy as np
 import pandas as pd
@@ -98,6 +100,18 @@ def invert(n, scale=1):
 )
 def test_whatever_a_function_uses_is_part_of_it(define, edit):
     assert fingerprint(define()) != fingerprint(define(*edit))
+
+
+def test_a_named_partial_is_known_by_its_arguments(path):
+    for scale in (1, 2):
+        trial = update_wrapper(partial(invert, scale=scale), invert)
+        with pytest.warns(match="another function") if scale == 2 else nullcontext():
+            assert wb.sweep(trial, {"n": [1]}, path=path).inverse.tolist() == [scale]
+
+
+def test_a_failure_does_not_hide_a_setting_named_error():
+    row = wb.sweep(lambda error: 1 / error, {"error": [0]}).iloc[0]
+    assert row["error"] == 0 and row["error_result"].startswith("ZeroDivisionError")
 
 
 def test_what_it_does_not_use_is_not(define):

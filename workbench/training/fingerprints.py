@@ -7,7 +7,7 @@ import copyreg
 import dis
 import sys
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from hashlib import sha256
 from importlib.util import find_spec
 from pathlib import Path
@@ -67,8 +67,8 @@ def _parts(value: Any) -> Iterable[Any]:
         return value.shape, {k: v for k, v in vars(value).items() if not k.startswith("_has_")}
     if hasattr(kind, "detach") and hasattr(kind, "cpu"):  # a tensor's pickle holds an address
         return str(value.dtype), np.asarray(value.detach().cpu().contiguous())
-    if not _is_own(kind.__module__) and hasattr(value, "__wrapped__"):  # a cache, or Numba
-        return kind, value.__wrapped__, getattr(value, "__self__", None)
+    if hasattr(value, "__wrapped__") and not (kind is partial or _is_own(kind.__module__)):
+        return kind, value.__wrapped__, getattr(value, "__self__", None)  # a cache, or Numba
     try:
         recipe = copyreg.dispatch_table.get(kind, lambda value: value.__reduce_ex__(4))(value)
     except Exception as error:

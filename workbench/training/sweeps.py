@@ -70,7 +70,7 @@ def _attempt(function: Callable[..., Values], inputs: Values, setting: Values) -
     try:
         result = function(**inputs, **setting)
     except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}"}
+        result = {"error": f"{type(error).__name__}: {error}"}
     if not isinstance(result, Mapping):
         raise TypeError(f"the function must return a dict, not {type(result).__name__}")
     return {key if setting.get(key, x) is x else f"{key}_result": x for key, x in result.items()}
