@@ -64,6 +64,8 @@ def profile_script(command: list[str], trace: Path | None) -> None:
         sys.exit(f"workbench: there is no script {script}")
     if trace and not trace.parent.is_dir():
         sys.exit(f"workbench: there is no folder {trace.parent} for the trace")
+    if trace and (trace.suffix == ".py" or trace.is_dir()):
+        sys.exit(f"workbench: --trace takes a file to write, such as trace.json, not {trace}")
 
     def report() -> None:
         print(profile if profile.note else f"{profile}\n\n{profile.findings()}")

@@ -38,7 +38,12 @@ def test_the_script_gets_its_arguments_and_keeps_its_status(capsys, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [(["absent.py"], "no script absent.py"), (["--trace", "a/t", "my script.py"], "no folder")],
+    [
+        (["absent.py"], "no script absent.py"),
+        (["--trace", "a/t", "my script.py"], "no folder"),
+        (["--trace", "beside_the_script.py", "my script.py"], "takes a file to write"),
+        (["--trace", ".", "my script.py"], "takes a file to write"),
+    ],
 )
 def test_a_wrong_path_is_named_before_anything_runs(arguments, cause, capsys):
     with pytest.raises(SystemExit, match=cause):

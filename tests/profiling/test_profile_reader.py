@@ -264,3 +264,8 @@ def test_explain_command(capsys, tmp_path):
     for path, why in (LOGS["nvprof-metrics"], "not timings"), (tmp_path / "none", "No such file"):
         with pytest.raises(SystemExit, match=why):
             cli.main(["explain", str(path)])
+
+
+def test_tabs_after_a_wrapped_name_are_no_part_of_it():
+    text = text_of("dsstne-movielens").replace("\n", "\t\n")
+    assert not wb.parse_profile(text).to_frame()["name"].str.contains("\t").any()

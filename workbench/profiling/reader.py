@@ -104,7 +104,7 @@ class _Log:
         elif self._take_heading(line) or self._take_damage(line):
             self.end_name()
         else:
-            self._continue_name(">" * (quotes - self._quotes) + line)
+            self._continue_name(">" * (quotes - self._quotes) + line.strip("\t"))
         self._width, self._widest = len(raw), max(len(raw), self._widest)
 
     def end_name(self) -> None:
