@@ -100,7 +100,8 @@ def unpack(content: np.ndarray) -> pd.Series:
 def _is_plain(stream: bytes) -> bool:
     """Whether it is one uncompressed batch, with a bit for each value. PyArrow does not say."""
     messages = list(pa.ipc.MessageReader.open_stream(stream))
-    if len(messages) != 2 or messages[1].metadata_version != pa.MetadataVersion.V5:
+    kinds = [(message.type, message.metadata_version) for message in messages[1:]]
+    if kinds != [("record batch", pa.MetadataVersion.V5)]:
         return False
     header = messages[1].metadata.to_pybytes()  # a FlatBuffer, laid out as in Arrow's Message.fbs
 
