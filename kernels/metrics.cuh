@@ -19,7 +19,15 @@ constexpr real LEAST_SUM = !SINGLE ? 0x1p-900 : METRIC == MINKOWSKI ? 0x1p-48 : 
 constexpr real MOST_SUM = !SINGLE ? 0x1p1020 : METRIC == MINKOWSKI ? 0x1p48 : 0x1p126;
 
 __device__ inline float power(float base, float p) { return fast_exp2(p * fast_log2(base)); }
-__device__ __noinline__ double power(double base, double p) { return pow(base, p); }
+
+// pow() takes hundreds of instructions, so a whole power is made by squaring.
+__device__ __noinline__ double power(double base, double p) {
+  if (p != int(p) || p > 64) return pow(base, p);
+  double result = 1;
+  for (int bits = p; bits; bits /= 2, base *= base)
+    if (bits % 2) result *= base;
+  return result;
+}
 
 // Joins two sums of non-negative terms.
 template <typename T>

@@ -128,11 +128,11 @@ extern "C" __global__ void __launch_bounds__(TILE_THREADS, RESIDENT)
   lists.store(TILE, costs + corner, indices + corner, gridDim.y * k, 0);
 }
 
-// Turns the lowest costs into scores, and the items of NaN costs into -1.
-extern "C" __global__ void score_ranking(float* costs, long long* items, long long count,
-                                         int multinomial) {
+// Turns costs into scores, and the items of NaN costs, if given, into -1.
+extern "C" __global__ void score_costs(float* costs, long long* items, long long count,
+                                       int multinomial) {
   const int64 at = int64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (at >= count) return;
-  if (isnan(costs[at])) items[at] = -1;
+  if (items && isnan(costs[at])) items[at] = -1;
   costs[at] = multinomial ? expf(-costs[at]) : 1 / (1 + expf(costs[at]));
 }

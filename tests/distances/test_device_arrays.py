@@ -113,6 +113,8 @@ def test_more_than_two_billion_distances(gpu, upload):
 @pytest.mark.parametrize(("metric", "length"), [("l1", 15), ("euclidean", 260), ("l1", 4100)])
 def test_every_tiling_gives_the_same_bits(gpu, monkeypatch, name, metric, length):
     x, y = series(203, length), series(391, length, seed=1)
+    if name == "MEDIUM_SHORT":
+        x = x.astype(np.float64)  # the one that float64 gets
     y[100:140] = x[:40] = 0
     y[7] *= 1e20
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import float32
 from scipy.sparse import csr_array
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 from workbench.autoencoder import cpu_kernels as kernels
 from workbench.autoencoder.settings import Settings
@@ -106,10 +106,15 @@ class CpuEngine(CpuTrainer):
         sums = with_ones(matrix) @ self._view("W1")
         return self._activate(sums * self._input_scales(np.diff(matrix.indptr))[:, None])
 
-    @timed("logits")
-    def logits(self, matrix: csr_array) -> np.ndarray:
-        products = self._clean_hidden(matrix) @ self._view("W2")
-        return np.add(products, self._view("b2"), products)
+    @timed("scores")
+    def scores(self, matrix: csr_array) -> np.ndarray:
+        logits = self._clean_hidden(matrix) @ self._view("W2")
+        logits += self._view("b2")
+        if self._settings.loss == "multinomial":
+            return softmax(logits, axis=1)
+        with np.errstate(over="ignore"):  # in place, which is four times as fast as SciPy's expit
+            np.exp(np.negative(logits, logits), logits)
+        return np.reciprocal(np.add(logits, 1, logits), logits)
 
     @timed("top_items")
     def top_items(self, matrix: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:

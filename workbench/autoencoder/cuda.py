@@ -144,28 +144,33 @@ class CudaEngine:
             self._stream.clear(self._totals)
         return float(loss), float(penalty)
 
-    def logits(self, matrix: csr_array) -> np.ndarray:
+    def scores(self, matrix: csr_array) -> np.ndarray:
         result = np.empty(matrix.shape, np.float32)
         with self.gpu:
-            for rows, batch in self._encoded_strips(matrix, ranking=False, stores_costs=True):
-                self._stream.download(self._costs(batch, rows, None), result[rows])
-        return np.negative(result, out=result)
+            for rows, batch in self._encoded_strips(matrix, stores_costs=True):
+                costs = self._stream.contiguous(self._costs(batch, rows, None), result.dtype)
+                self._score(costs, None)
+                self._stream.download(costs, result[rows])
+        return result
 
     def top_items(self, matrix: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:
         stream, fused = self._stream, k <= WARP_LIST and self._kernels.has_room_for_lists(k)
         with self.gpu:
             best = Lists.empty(stream, matrix.shape[0], k, np.dtype(np.float32))
-            for rows, batch in self._encoded_strips(matrix, ranking=True, stores_costs=not fused):
+            for rows, batch in self._encoded_strips(matrix, stores_costs=not fused):
                 lists = best.rows(rows)
                 if fused:
                     costs, indices = self._candidates(batch, rows, k)
                     smallest(stream, costs, lists, indices=indices)
                 else:
                     smallest(stream, self._costs(batch, rows, batch.marks), lists)
-            count, multinomial = best.values.size, self.settings.loss == "multinomial"
-            score = self._kernels.output("score_ranking")
-            score(stream, (ceil_div(count, _THREADS),), _THREADS, *best, count, multinomial)
+            self._score(*best)
             return stream.download(best.indices), stream.download(best.values)
+
+    def _score(self, costs: DeviceArray, items: DeviceArray | None) -> None:
+        grid, multinomial = (ceil_div(costs.size, _THREADS),), self.settings.loss == "multinomial"
+        score = self._kernels.output("score_costs")
+        score(self._stream, grid, _THREADS, costs, items, costs.size, multinomial)
 
     def _steps(self, count: int, main: Stream, side: Stream) -> None:
         self._plan(main, self._state, count, self._rows, self._batches[0], self._tasks)
@@ -212,11 +217,11 @@ class CudaEngine:
         )
 
     def _encoded_strips(
-        self, matrix: csr_array, *, ranking: bool, stores_costs: bool
+        self, matrix: csr_array, *, stores_costs: bool
     ) -> Iterator[tuple[slice, _Batch]]:
         """The hidden layer of a strip of rows at a time, with no noise.
 
-        For a ranking, the rows' items are marked, and multinomial logits become log-probabilities.
+        The rows' items are marked, and multinomial logits become log-probabilities.
         """
         stream, kernels, count = self._stream, self._kernels, matrix.shape[0]
         cell_bits = 33 if stores_costs else 1
@@ -230,9 +235,8 @@ class CudaEngine:
         for number, start in enumerate(range(0, count, size)):
             if number:
                 stream.clear(batch.marks)
-            seen = batch.marks if ranking else None
-            self._encode(stream, state, tasks[number], rows, batch, seen, None, None)
-            if ranking and self.settings.loss == "multinomial":
+            self._encode(stream, state, tasks[number], rows, batch, batch.marks, None, None)
+            if self.settings.loss == "multinomial":
                 self._normalise(stream, (state, number), rows, batch, self._copies[self._parity])
             yield slice(start, min(start + size, count)), batch
 

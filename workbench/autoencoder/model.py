@@ -10,7 +10,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array, issparse
-from scipy.special import softmax
 
 from workbench.autoencoder.cpu import CpuEngine
 from workbench.autoencoder.evaluation import Evaluation
@@ -174,12 +173,7 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
         if not matrix.shape[0]:
             return np.empty(matrix.shape, np.float32)
         with self._lock:
-            logits = self._trained_engine().logits(matrix)
-        if self._settings["loss"] == "multinomial":
-            return softmax(logits, axis=1)
-        with np.errstate(over="ignore"):  # in place, which is four times as fast as SciPy's expit
-            np.exp(np.negative(logits, logits), logits)
-        return np.reciprocal(np.add(logits, 1, logits), logits)
+            return self._trained_engine().scores(matrix)
 
     @property
     def _width(self) -> int:  # type: ignore[override]

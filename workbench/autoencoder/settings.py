@@ -38,8 +38,8 @@ class AutoencoderEngine(Engine, Protocol):
         noise * 2^32, rounded down, where mix is the 32-bit finaliser of MurmurHash3.
         """
 
-    def logits(self, matrix: csr_array) -> np.ndarray:
-        """The output layer before its sigmoid or softmax, with no noise."""
+    def scores(self, matrix: csr_array) -> np.ndarray:
+        """The output layer after its sigmoid or softmax, with no noise."""
 
     def top_items(self, matrix: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:
         """Each row's k best items that are not in it, and their scores. -1 pads a short list."""

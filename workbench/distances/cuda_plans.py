@@ -54,8 +54,10 @@ ROW = Tiling(1, 128, 1, 1, 128, 3, 3, 1, 0)
 
 def choose_tiling(gpu: Gpu, n: int, m: int, length: int, itemsize: int, list_bytes: int) -> Tiling:
     """The largest tile that the job fills, that keeps the card busy, and that fits."""
-    if n <= 32 and not list_bytes:
-        return ROW if n == 1 else ROWS_8 if n <= 8 else ROWS_16 if n <= 16 else ROWS_32
+    sums = n * m * ceil_div(length, SEGMENT) / (128 * gpu.multiprocessors)  # for each thread
+    rows = min(n, 1 if sums < 2 else 8 if sums < 16 else n)
+    if rows <= 32 and not list_bytes:
+        return ROW if rows == 1 else ROWS_8 if rows <= 8 else ROWS_16 if rows <= 16 else ROWS_32
     if itemsize == 8:
         return MEDIUM_SHORT
 

@@ -78,12 +78,20 @@ class Job:
     def condensed(self, progress: bool) -> Any:
         n = self.x.size
         result = self.result((n * (n - 1) // 2,))
-        condense = self.backend.condense if self.on_device else _condense
+        # Condensing on the GPU halves what comes back, so a result that has room is made there.
+        staged = (
+            self.stream
+            and not self.on_device
+            and result.nbytes < self.stream.gpu.memory_bytes // 16
+        )
+        target = self.stream.empty(result.shape, self.dtype) if staged else result
+        on_gpu = type(target) is DeviceArray
         for rows, columns, x, y in self.blocks(progress, triangle=True):
-            block = self.empty((x.size, y.size), self.dtype)
+            block = (self.stream if on_gpu else np).empty((x.size, y.size), self.dtype)
             self.backend.distances(x, y, self.metric, block, block if x is y else None)
-            condense(block, result, n, rows.start, columns.start)
-        return result
+            condense = self.backend.condense if on_gpu else _condense
+            condense(block, target, n, rows.start, columns.start)
+        return self.stream.download(target, result) if staged else result
 
     def neighbours(self, k: int, skip_own: bool, progress: bool) -> tuple[Any, Any]:
         shape = (self.x.size, k)
