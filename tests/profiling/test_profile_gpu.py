@@ -178,10 +178,11 @@ def test_ctrl_c_ends_the_capture_and_nesting_is_refused():
 RANGES = {
     "torch": ("torch.cuda.nvtx.range_push", "torch.cuda.nvtx.range_pop"),
     "cupy": ("cupy.cuda.nvtx.RangePush", "cupy.cuda.nvtx.RangePop"),
-    "nvtx": ("nvtx.push_range", "nvtx.pop_range"),
+    "nvtx": ("partial(nvtx.push_range, domain='d')", "partial(nvtx.pop_range, domain='d')"),
 }
 RANGED_WORK = """
 import {library}
+from functools import partial
 kernel = wb.Kernel("__global__ void k() {{}}")
 def work():
     for name in ("outer", "inner"):

@@ -10,19 +10,19 @@ import pandas as pd
 
 LISTENER = "NVTX_INJECTION64_PATH"  # each library reads it once, at its first NVTX call
 _INSTANT, _START, _END = 1, 2, 4
-_LIBRARIES = {  # as users know it: its module, and the function that leaves a mark
-    "torch.cuda.nvtx": ("torch.cuda.nvtx", "mark"),
-    "cupy.cuda.nvtx": ("cupy_backends.cuda.libs.nvtx", "Mark"),
-    "nvtx": ("nvtx", "mark"),
+_LIBRARIES: dict = {  # as users know it: its module, the function that leaves a mark, its options
+    "torch.cuda.nvtx": ("torch.cuda.nvtx", "mark", {}),
+    "cupy.cuda.nvtx": ("cupy_backends.cuda.libs.nvtx", "Mark", {}),
+    "nvtx": ("nvtx", "mark", {"domain": "workbench"}),  # CUPTI ignores its default domain
 }
 
 
 def probe() -> list[str]:
     """Has each loaded library leave a mark, which is the only way to learn if CUPTI hears it."""
     probed = []
-    for library, (module, mark) in _LIBRARIES.items() if LISTENER in os.environ else ():
+    for library, (module, mark, options) in _LIBRARIES.items() if LISTENER in os.environ else ():
         with suppress(KeyError, AttributeError, RuntimeError):  # absent, or built without NVTX
-            getattr(sys.modules[module], mark)(library)
+            getattr(sys.modules[module], mark)(library, **options)
             probed.append(library)
     return probed
 
