@@ -13,7 +13,7 @@ from benchmarks.timing import Row, wall_time
 from workbench.runtime import Gpu, select_device
 from workbench.runtime.interop import CallerOrder
 
-RUN_SECONDS = 1.5
+RUN_SECONDS = 4
 SIDE = 20_000
 
 
