@@ -112,7 +112,15 @@ def test_two_streams_at_once(gpu):
 
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize(
-    "case", [CASE, Case((70, 90, 4, 5), 50, (3, 3)), Case((3, 1300, 1, 1), 31, (1, 1))], ids=str
+    "case",
+    [
+        CASE,
+        Case((70, 90, 4, 5), 50, (3, 3)),
+        Case((3, 1300, 1, 1), 31, (1, 1)),
+        Case((5, 9, 6, 7), 4, (3, 3)),
+        Case((20, 2, 1, 90), 1, (1, 9), (1, 6), ((0, 0), (4, 4))),
+    ],
+    ids=str,
 )
 def test_the_cpu_gives_the_same_bits_on_any_number_of_threads(monkeypatch, case, shared):
     x, weight, bias, dy = case.arrays()

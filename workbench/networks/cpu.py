@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from functools import lru_cache
 from itertools import pairwise
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy import float32, maximum, minimum
 
-from workbench.networks.cpu_kernels import COLUMNS, DWEIGHT, DX, FORWARD, walk
+from workbench.networks.cpu_kernels import COLUMNS, DWEIGHT, DX, FORWARD, walk, walk_directly
 from workbench.networks.geometry import Geometry, Pair
 from workbench.runtime.cpu import run_parallel, thread_count, timed
 from workbench.runtime.cpu_vectors import transposer
@@ -59,13 +60,14 @@ def forward(
     layer: Geometry, activation: str, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None
 ) -> np.ndarray:
     y = np.empty((len(x), layer.filters * layer.positions), float32)
-    z = np.empty(y.shape[::-1], float32)
-    _product(FORWARD, layer, transposed(x.reshape(len(x), -1)), weight, z)
+    product, turned, turn = _method(layer, len(x))
+    z = y.T if product is _direct_product else np.empty(y.shape[::-1], float32)
+    product(FORWARD, layer, turned(x.reshape(len(x), -1)), weight, z)
     biases = None if bias is None else bias.repeat(len(z) // bias.size)
 
     def finish(part: slice) -> None:
         sums = z[part] if biases is None else z[part] + biases[part, None]
-        transposer(z.dtype)(_RULES[activation][0](sums), y[:, part])
+        turn(_RULES[activation][0](sums), y[:, part])
 
     _in_slices(finish, *z.shape)
     return y.reshape(len(x), *layer.output_shape)
@@ -84,26 +86,40 @@ def backward(
 ) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
     dx, dweight, dbias = into or (None, None, None)
     dy, y = dy.reshape(len(x), -1), y.reshape(len(x), -1)
-    g, sums = np.empty(y.shape[::-1], float32), np.empty(y.shape[1], float32)
+    product, turned, turn = _method(layer, len(x))
+    g = np.empty(y.shape[::-1], float32, "F" if product is _direct_product else "C")
+    sums = np.empty(len(g), float32)
 
     def begin(part: slice) -> None:
         values = dy[:, part] * _RULES[activation][1](y[:, part])
         sums[part] = values.sum(0)
-        transposer(g.dtype)(values, g[part])
+        turn(values, g[part])
 
     _in_slices(begin, *g.shape)
     total = sums.reshape(*layer.bias_shape, -1).sum(-1)
     dbias = total if dbias is None else np.add(dbias, total.reshape(dbias.shape), dbias)
 
-    image, add = transposed(x.reshape(len(x), -1)), dweight is not None
+    image, add = turned(x.reshape(len(x), -1)), dweight is not None
     dweight = dweight if add else np.empty(layer.weight_shape, float32)
-    _product(DWEIGHT, layer, image, weight, g, dweight, add)
+    product(DWEIGHT, layer, image, weight, g, dweight, add)
     if need_dx:
+        image = np.empty_like(image) if product is _direct_product else image  # that one is x
         image.fill(0)
-        _product(DX, layer, image, weight, g)
-        change = transposed(image).reshape(x.shape)
+        product(DX, layer, image, weight, g)
+        change = turned(image).reshape(x.shape)
         dx = change if dx is None else np.add(dx, change, dx)
     return dx if need_dx else None, dweight, dbias
+
+
+def _method(layer: Geometry, batch: int) -> tuple[Callable, Callable, Callable]:
+    """The product to use, and how to transpose for it: to a new array, and into one.
+
+    Moving the batch last is not repaid if it cannot fill a vector, or if pixels are hardly reused.
+    """
+    is_thin = layer.filters == 1 and layer.positions * layer.fan_in <= 2 * prod(layer.input_shape)
+    if not layer.shared and (batch < 8 or is_thin):
+        return _direct_product, np.transpose, lambda source, target: np.copyto(target, source.T)
+    return _product, transposed, transposer(np.dtype(float32))
 
 
 def _in_slices(function: Callable[[slice], None], count: int, batch: int) -> None:
@@ -145,6 +161,34 @@ def _product(
         lambda share: walk(role, layer, image, weight, output, dweight, add, *share),
         _shares(role, layer, len(weight), columns, tasks),
     )
+
+
+def _direct_product(
+    role: int,
+    layer: Geometry,
+    image: Any,
+    weight: Any,
+    output: Any,
+    dweight: Any = _NO_DWEIGHT,
+    add: bool = False,
+) -> None:
+    """`_product` for transposed views. Windows overlap, so dx is shared out by image."""
+    batch, shape = image.shape[1], (-1, layer.filters, layer.fan_in)
+    x, weight, dweight = image.T, weight.reshape(shape), dweight.reshape(shape)
+    dx = image.T if role == DX else np.empty((batch, 0), float32)
+    x.flags.writeable = weight.flags.writeable = False
+    arrays = x, weight, output.T.reshape(batch, layer.filters, -1), dweight, dx
+    size = batch if role == DX else layer.positions
+    tasks = min(
+        thread_count(), size, ceil_div(batch * (layer.filters + 16) * weight[:, 0].size, _TASK)
+    )
+
+    def run(task: int) -> None:
+        span = size * task // tasks, size * (task + 1) // tasks
+        share = (span, (0, layer.positions)) if role == DX else ((0, batch), span)
+        walk_directly(role, layer, arrays, add, share)
+
+    run_parallel(run, range(tasks))
 
 
 @lru_cache(maxsize=256)

@@ -1,8 +1,10 @@
 """A layer's three products on the CPU, a tile of the patch matrix at a time.
 
-Arrays have the batch as their last axis, so a tap of the window is one run of memory. A column of
-the patch matrix is a (position, image) pair, and its rows are the taps of every channel.
+For `walk`, arrays have the batch as their last axis, so a tap of the window is one run of memory. A
+column of the patch matrix is a (position, image) pair, and its rows are the taps of every channel.
 """
+
+from typing import Any
 
 import numpy as np
 
@@ -105,3 +107,51 @@ def _exchange(
             if v == kw:
                 c, u, v = (c, u + 1, 0) if u + 1 < kh else (c + 1, 0, 0)
         start = stop
+
+
+@kernel
+def walk_directly(role: int, layer: Geometry, arrays: Any, add: bool, share: Any) -> None:
+    """`walk` with the batch first, a patch at a time, over a range of images and of positions."""
+    x, weight, _, dweight, dx = arrays
+    pixels, patch = np.empty(weight.shape[2], np.int32), np.empty(weight.shape[2], np.float32)
+    for p in range(*share[1]):
+        (i, j), tap, padded = divmod(p, layer.output[1]), 0, False
+        for c in range(layer.channels):
+            for u in range(layer.window[0]):
+                down = i * layer.stride[0] + u * layer.dilation[0] - layer.padding[0]
+                for v in range(layer.window[1]):
+                    across = j * layer.stride[1] + v * layer.dilation[1] - layer.padding[1]
+                    inside = 0 <= down < layer.height and 0 <= across < layer.width
+                    pixels[tap] = (c * layer.height + down) * layer.width + across if inside else -1
+                    tap, padded = tap + 1, padded or not inside
+        if role == DWEIGHT and not add:
+            dweight[p].fill(0)
+        if layer.filters == 1 and not padded:  # a copy of the patch would be used only once
+            for n in range(*share[0]):
+                _apply(role, arrays, np.uint64(n), 0, np.uint64(p), x[n], dx[n], pixels)
+            continue
+        for n in range(*share[0]):
+            for t, pixel in enumerate(pixels):
+                patch[t] = x[n, np.uint32(pixel)] if role != DX and pixel >= 0 else ZERO
+            for f in range(layer.filters):
+                _apply(role, arrays, np.uint64(n), f, np.uint64(p), patch, patch, None)
+            for t in range(len(patch) if role == DX else 0):
+                if pixels[t] >= 0:
+                    dx[n, np.uint32(pixels[t])] += patch[t]
+
+
+@helper
+def _apply(role: int, arrays: Any, n: Any, f: int, p: Any, x: Any, dx: Any, pixels: Any) -> None:
+    """One filter and one patch, which is `x[pixels]`, or all of `x`."""
+    _, weight, output, dweight, _ = arrays
+    g, total = output[n, f, p], ZERO
+    for t in range(weight.shape[2]):
+        at = t if pixels is None else np.uint32(pixels[t])
+        if role == FORWARD:
+            total += weight[p, f, t] * x[at]
+        elif role == DWEIGHT:
+            dweight[p, f, t] += g * x[at]
+        else:
+            dx[at] += g * weight[p, f, t]
+    if role == FORWARD:
+        output[n, f, p] = total
