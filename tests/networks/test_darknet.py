@@ -123,6 +123,7 @@ def test_other_spellings(text, read):
         ("=0.9", "=nan", "line 8, .*momentum must be"),
         ("constant", "poly", "line 10, .*policy=poly"),
         ("constant", "steps\nsteps=5,9\nscales=.1", "line 11, .*one of scales each"),
+        ("constant", "steps", "line 10, .*needs steps and scales"),
         ("constant", "constant\nadam=1", "line 11, .*adam=1"),
         ("groups=1", "temperature=2", "line 35, .*temperature=2"),
         ("groups=1", "[cost]", "line 35, .*no section may follow"),

@@ -65,6 +65,7 @@ def test_samples_give_their_tables_and_warnings_and_read_back(name, tmp_path):
 PASTES = {
     "collapsed": lambda text: re.sub(" +", " ", text),
     "quoted twice": lambda text: re.sub("(?m)^", "> > ", text),
+    "indented": lambda text: re.sub("(?m)^", "\t", text),
     "spaced out": lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n"),
     "from a web page": lambda text: text.replace("  ", "\xa0 "),
     "no-break spaces": lambda text: text.replace(" ", "\xa0"),

@@ -131,6 +131,8 @@ def _settings(net: Section, overrides: Mapping[str, Any]) -> dict[str, Any]:
         schedule = schedule._replace(period=period, period_scale=take("scale", 1.0))
     elif policy == "steps":
         schedule = schedule._replace(steps=take("steps", [0]), scales=take("scales", [0.0]))
+        if not schedule.steps:
+            raise ValueError("policy=steps needs steps and scales")
     elif policy != "constant" and "schedule" not in overrides:
         raise ValueError(f"policy={policy} is not supported; pass schedule=None, or a wb.Schedule")
     if ignored := [key for key in AUGMENTATION if take(key, "")]:

@@ -91,6 +91,8 @@ class _Log:
             raw = re.sub(r"\x1b\[[\d;]*+m|\u202f", "", raw)
             raw = re.sub(r"(?<=\d)\xa0(?=\d{3})", "", raw) if " " in raw else raw
             raw = raw.replace("\xa0", " ")
+        if "\t" not in raw.strip("> \t"):  # an indent, not cells
+            raw = raw.replace("\t", " ")
         line = raw.lstrip("> ").rstrip(" ")
         quotes = raw.count(">", 0, raw.find(line[:1]))
         before, glued, header = line.partition("Time(%) ")
