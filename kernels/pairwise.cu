@@ -271,7 +271,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   const int all_tiles = tiles;
   int ahead_tiles = tiles, ahead_left = tile.left, ahead_start = begin;
-  __shared__ Arrival arrivals[STAGES];
+  __shared__ Barrier filled[STAGES], vacated[STAGES];
   __shared__ unsigned readers[STAGES];
   const auto copy_ahead = [&](int stage, bool leads) {
     if (ahead_tiles > 0) {
@@ -284,10 +284,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       } else if (leads) {
         constexpr int LINE = PITCH * sizeof(real);
         const Packing packing(n, m);
-        arrivals[stage].expect((HEIGHT + WIDTH) * LINE);
-        arrivals[stage].copy(xs, packed + packing.at(ahead_start, packing.y_lines + tile.top),
-                             HEIGHT * LINE);
-        arrivals[stage].copy(ys, packed + packing.at(ahead_start, ahead_left), WIDTH * LINE);
+        filled[stage].expect((HEIGHT + WIDTH) * LINE);
+        filled[stage].copy(xs, packed + packing.at(ahead_start, packing.y_lines + tile.top),
+                           HEIGHT * LINE);
+        filled[stage].copy(ys, packed + packing.at(ahead_start, ahead_left), WIDTH * LINE);
       }
       ahead_start += SLAB;
       if (ahead_start >= end)
@@ -296,7 +296,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     if (!PACKED) commit_copies();
   };
   if constexpr (PACKED) {
-    if (threadIdx.x < STAGES) arrivals[threadIdx.x].prepare(), readers[threadIdx.x] = 0;
+    if (threadIdx.x < STAGES) {
+      filled[threadIdx.x].prepare(1), vacated[threadIdx.x].prepare(THREADS);
+      readers[threadIdx.x] = 0;
+    }
     __syncthreads();
   }
   UNROLL for (int stage = 0; stage < STAGES - !PACKED; ++stage) copy_ahead(stage, threadIdx.x == 0);
@@ -307,7 +310,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     DO_NOT_UNROLL do {
       if constexpr (PACKED) {
         stage = turn % STAGES;
-        arrivals[stage].await(turn++ / STAGES);
+        filled[stage].await(turn / STAGES);
       } else {
         await_copies<STAGES - 2>();
         __syncthreads();  // this slab has arrived, and everyone has left the previous one
@@ -316,8 +319,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       accumulate_slab(sums, stages + stage * STAGE, min(SLAB, samples), tile, job.p);
       if constexpr (PACKED) {  // the last warp to leave a stage has it filled again
         constexpr unsigned OTHERS = THREADS / 32 - 1;
+        vacated[stage].arrive();
         __syncwarp();
-        copy_ahead(stage, lane_id() == 0 && atomicInc(readers + stage, OTHERS) == OTHERS);
+        const bool last = lane_id() == 0 && atomicInc(readers + stage, OTHERS) == OTHERS;
+        if (last) vacated[stage].await(turn / STAGES);  // orders the reads before the copy
+        copy_ahead(stage, last);
+        ++turn;
       }
       stage = stage == STAGES - 1 ? 0 : stage + 1;
     } while ((samples -= SLAB) > 0);
