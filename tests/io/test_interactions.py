@@ -39,15 +39,6 @@ def test_any_fraction_seed_and_depth(data, fraction):
     assert pair_set(train) != pair_set(data.split(fraction, seed=2)[0])
 
 
-@pytest.mark.parametrize("longest", [1, 47, 48])  # 55 bytes a pair still fit in one block
-def test_a_large_split_hashes_as_hashlib_does(longest):
-    users = [f"é{number}" for number in range(1024)]
-    items = ["x" * longest, *map(str, range(1023))]
-    whole = wb.Interactions(np.ones((1024, 1024)), users, items).split()[1]
-    few = wb.Interactions(np.ones((64, 1024)), users[::16], items).split()[1]
-    assert (whole.matrix[::16] != few.matrix).nnz == 0
-
-
 def test_split_users(data):
     train, validation, test = data.split_users(50, 70)
     assert sorted([*train.users, *validation[0].users, *test[0].users]) == data.users.tolist()

@@ -1,7 +1,6 @@
 """Who interacted with what, and the two ways of holding some of it out."""
 
 from hashlib import sha256
-from operator import add, index
 from typing import Any
 
 import numpy as np
@@ -28,8 +27,8 @@ class Interactions:
         if not np.isfinite(given.data).all():
             raise ValueError("the matrix holds NaN or infinity; use 0 for no interaction")
         self.matrix = with_ones(canonical(given))
-        self.users = _ids(users, given.shape[0], "user")
-        self.items = _ids(items, given.shape[1], "item")
+        self.users = _index(users, given.shape[0], "user")
+        self.items = _index(items, given.shape[1], "item")
         self.titles = titles
         self._times_split = 0
 
@@ -46,7 +45,7 @@ class Interactions:
         if not 0 < fraction < 1:
             raise ValueError(f"fraction must lie between 0 and 1, not {fraction!r}")
         # A part that is split again needs fresh hashes: its own are no longer uniform.
-        salt = f"{seed}:{self._times_split}:" if index(seed) or self._times_split else ""
+        salt = f"{seed}:{self._times_split}:" if seed or self._times_split else ""
         # The last digit leads, so that 0.2 means the hashes that end in 0 or 1.
         rest, digit = np.divmod(self._hash_pairs(salt), 10)
         held_out = (digit + rest / (2**32 // 10 + 1)) / 10 < fraction
@@ -67,7 +66,7 @@ class Interactions:
         Held-out users are unseen in training. Of each one's items in the training catalogue, a
         fifth (rounded down) is scored and the rest is given to the model.
         """
-        if min(n_validation, n_test) < 0 or index(n_validation + n_test) >= len(self.users):
+        if min(n_validation, n_test) < 0 or n_validation + n_test >= len(self.users):
             raise ValueError(
                 f"cannot hold out {n_validation} + {n_test} of {len(self.users)} users "
                 "and leave some to train on"
@@ -99,19 +98,14 @@ class Interactions:
 
     def _hash_pairs(self, salt: str) -> np.ndarray:
         """The first four bytes of SHA-256 of "user:item", for every stored pair."""
-        users = [f"{salt}{user}:".encode() for user in self.users]
-        items = [str(item).encode() for item in self.items]
-        rows, columns = self.matrix.tocoo().coords
-        # hashlib is four times slower, but needs no compiling and takes any ids.
-        size = max(map(len, users), default=0) + max(map(len, items), default=0)
-        if len(rows) < 2**20 or size > 55 or b"\0" in b"".join(users + items):
-            pairs = map(add, np.array(users, object)[rows], np.array(items, object)[columns])
-            return np.fromiter((sha256(pair).digest() for pair in pairs), "S4").view(">u4")
-        from workbench.io.hashing import first_words
-
-        heads, tails = (np.array(ids)[:, None].view(np.uint8) for ids in (users, items))
-        parts = (np.array_split(each, len(rows) // 500) for each in (rows, columns))
-        return np.hstack([first_words(heads.take(r, 0), tails.take(c, 0)) for r, c in zip(*parts)])
+        items = np.array([str(item).encode() for item in self.items], dtype=object)
+        hashes = np.empty(self.matrix.nnz, np.uint32)
+        for user, start, stop in zip(self.users, self.matrix.indptr, self.matrix.indptr[1:]):
+            prefix = f"{salt}{user}:".encode()
+            row = items[self.matrix.indices[start:stop]].tolist()
+            digests = b"".join([sha256(prefix + item).digest() for item in row])
+            hashes[start:stop] = np.frombuffer(digests, ">u4")[::8]
+        return hashes
 
 
 GivenAndScored = tuple[Interactions, Interactions]
@@ -140,11 +134,11 @@ def with_ones(matrix: sparse.csr_array) -> sparse.csr_array:
     return sparse.csr_array((ones, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
-def _ids(ids: ArrayLike | None, size: int, name: str) -> pd.Index:
-    found = pd.Index(range(size) if ids is None else ids, name=name)
-    if len(found) != size or not found.is_unique:
-        raise ValueError(f"the matrix needs {size} distinct {name} ids; got {found.nunique()}")
-    return found
+def _index(ids: ArrayLike | None, size: int, name: str) -> pd.Index:
+    index = pd.Index(range(size) if ids is None else ids, name=name)
+    if len(index) != size or not index.is_unique:
+        raise ValueError(f"the matrix needs {size} distinct {name} ids; got {index.nunique()}")
+    return index
 
 
 def _partition(matrix: Any, mask: np.ndarray) -> tuple[Any, Any]:
