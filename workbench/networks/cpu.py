@@ -60,14 +60,14 @@ def forward(
     layer: Geometry, activation: str, x: np.ndarray, weight: np.ndarray, bias: np.ndarray | None
 ) -> np.ndarray:
     y = np.empty((len(x), layer.filters * layer.positions), float32)
-    product, turned, turn = _method(layer, len(x))
-    z = y.T if product is _direct_product else np.empty(y.shape[::-1], float32)
-    product(FORWARD, layer, turned(x.reshape(len(x), -1)), weight, z)
+    direct, x = _is_direct(layer, len(x)), x.reshape(len(x), -1)
+    z = y.T if direct else np.empty(y.shape[::-1], float32)
+    _product(FORWARD, layer, x.T if direct else transposed(x), weight, z)
     biases = None if bias is None else bias.repeat(len(z) // bias.size)
 
     def finish(part: slice) -> None:
         sums = z[part] if biases is None else z[part] + biases[part, None]
-        turn(_RULES[activation][0](sums), y[:, part])
+        _transpose(_RULES[activation][0](sums), y[:, part], direct)
 
     _in_slices(finish, *z.shape)
     return y.reshape(len(x), *layer.output_shape)
@@ -86,14 +86,14 @@ def backward(
 ) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
     dx, dweight, dbias = into or (None, None, None)
     dy, y = dy.reshape(len(x), -1), y.reshape(len(x), -1)
-    product, turned, turn = _method(layer, len(x))
-    g = np.empty(y.shape[::-1], float32, "F" if product is _direct_product else "C")
-    sums = np.empty(len(g), float32)
+    direct, sums = _is_direct(layer, len(x)), np.empty(y.shape[1], float32)
+    g = np.empty(y.shape[::-1], float32, "F" if direct else "C")
+    turned: Callable = np.transpose if direct else transposed
 
     def begin(part: slice) -> None:
         values = dy[:, part] * _RULES[activation][1](y[:, part])
         sums[part] = values.sum(0)
-        turn(values, g[part])
+        _transpose(values, g[part], direct)
 
     _in_slices(begin, *g.shape)
     total = sums.reshape(*layer.bias_shape, -1).sum(-1)
@@ -101,25 +101,20 @@ def backward(
 
     image, add = turned(x.reshape(len(x), -1)), dweight is not None
     dweight = dweight if add else np.empty(layer.weight_shape, float32)
-    product(DWEIGHT, layer, image, weight, g, dweight, add)
+    _product(DWEIGHT, layer, image, weight, g, dweight, add)
     if need_dx:
-        image = np.empty_like(image) if product is _direct_product else image  # that one is x
+        image = np.empty_like(image) if direct else image  # the view is of x
         image.fill(0)
-        product(DX, layer, image, weight, g)
+        _product(DX, layer, image, weight, g)
         change = turned(image).reshape(x.shape)
         dx = change if dx is None else np.add(dx, change, dx)
     return dx if need_dx else None, dweight, dbias
 
 
-def _method(layer: Geometry, batch: int) -> tuple[Callable, Callable, Callable]:
-    """The product to use, and how to transpose for it: to a new array, and into one.
-
-    Moving the batch last is not repaid if it cannot fill a vector, or if pixels are hardly reused.
-    """
+def _is_direct(layer: Geometry, batch: int) -> bool:
+    """Moving the batch last is not repaid if it fills no vector, or if pixels are hardly reused."""
     is_thin = layer.filters == 1 and layer.positions * layer.fan_in <= 2 * prod(layer.input_shape)
-    if not layer.shared and (batch < 8 or is_thin):
-        return _direct_product, np.transpose, lambda source, target: np.copyto(target, source.T)
-    return _product, transposed, transposer(np.dtype(float32))
+    return not layer.shared and (batch < 8 or is_thin)
 
 
 def _in_slices(function: Callable[[slice], None], count: int, batch: int) -> None:
@@ -131,6 +126,13 @@ def _in_slices(function: Callable[[slice], None], count: int, batch: int) -> Non
     starts = range(0, count, 16 * ceil_div(_SLICE, 16 * batch))
     tasks = min(thread_count(), ceil_div(len(starts), 8))
     run_parallel(run, range(tasks))
+
+
+def _transpose(source: np.ndarray, target: np.ndarray, direct: bool) -> None:
+    if direct:
+        target[...] = source.T
+    else:
+        transposer(source.dtype)(source, target)
 
 
 def transposed(matrix: np.ndarray) -> np.ndarray:
@@ -152,43 +154,29 @@ def _product(
     dweight: np.ndarray = _NO_DWEIGHT,
     add: bool = False,
 ) -> None:
-    shape, output = (-1, layer.filters, layer.fan_in), output.reshape(layer.filters, -1)
-    weight, dweight, columns = weight.reshape(shape), dweight.reshape(shape), output.shape[1]
-    image = image.reshape(layer.channels * layer.height, -1)
+    shape, batch = (-1, layer.filters, layer.fan_in), image.shape[1]
+    weight, dweight, columns = (
+        weight.reshape(shape),
+        dweight.reshape(shape),
+        layer.positions * batch,
+    )
     weight.flags.writeable = False  # or Numba would compile again for weights that are read-only
+    if _is_direct(layer, batch):
+        x, dx = image.T, image.T if role == DX else np.empty((batch, 0), float32)
+        x.flags.writeable = False
+        arrays = x, weight, output.T.reshape(batch, layer.filters, -1), dweight, dx
+        tasks = min(thread_count(), ceil_div(columns * (shape[1] + 16) * shape[2], _TASK))
+        run_parallel(
+            lambda task: walk_directly(role, layer, arrays, add, task, tasks), range(tasks)
+        )
+        return
+    image = image.reshape(layer.channels * layer.height, -1)
+    output = output.reshape(layer.filters, -1)
     tasks = min(thread_count(), ceil_div(columns * (shape[1] + 16) * (shape[2] + 16), _TASK))
     run_parallel(
         lambda share: walk(role, layer, image, weight, output, dweight, add, *share),
         _shares(role, layer, len(weight), columns, tasks),
     )
-
-
-def _direct_product(
-    role: int,
-    layer: Geometry,
-    image: Any,
-    weight: Any,
-    output: Any,
-    dweight: Any = _NO_DWEIGHT,
-    add: bool = False,
-) -> None:
-    """`_product` for transposed views. Windows overlap, so dx is shared out by image."""
-    batch, shape = image.shape[1], (-1, layer.filters, layer.fan_in)
-    x, weight, dweight = image.T, weight.reshape(shape), dweight.reshape(shape)
-    dx = image.T if role == DX else np.empty((batch, 0), float32)
-    x.flags.writeable = weight.flags.writeable = False
-    arrays = x, weight, output.T.reshape(batch, layer.filters, -1), dweight, dx
-    size = batch if role == DX else layer.positions
-    tasks = min(
-        thread_count(), size, ceil_div(batch * (layer.filters + 16) * weight[:, 0].size, _TASK)
-    )
-
-    def run(task: int) -> None:
-        span = size * task // tasks, size * (task + 1) // tasks
-        share = (span, (0, layer.positions)) if role == DX else ((0, batch), span)
-        walk_directly(role, layer, arrays, add, share)
-
-    run_parallel(run, range(tasks))
 
 
 @lru_cache(maxsize=256)

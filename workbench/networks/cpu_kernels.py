@@ -110,11 +110,16 @@ def _exchange(
 
 
 @kernel
-def walk_directly(role: int, layer: Geometry, arrays: Any, add: bool, share: Any) -> None:
-    """`walk` with the batch first, a patch at a time, over a range of images and of positions."""
+def walk_directly(
+    role: int, layer: Geometry, arrays: Any, add: bool, task: int, tasks: int
+) -> None:
+    """`walk` with the batch first, a patch at a time. Windows overlap, so dx is shared by image."""
     x, weight, _, dweight, dx = arrays
     pixels, patch = np.empty(weight.shape[2], np.int32), np.empty(weight.shape[2], np.float32)
-    for p in range(*share[1]):
+    size = len(x) if role == DX else len(weight)
+    share = range(size * task // tasks, size * (task + 1) // tasks)
+    images, positions = (share, range(len(weight))) if role == DX else (range(len(x)), share)
+    for p in positions:
         (i, j), tap, padded = divmod(p, layer.output[1]), 0, False
         for c in range(layer.channels):
             for u in range(layer.window[0]):
@@ -127,10 +132,10 @@ def walk_directly(role: int, layer: Geometry, arrays: Any, add: bool, share: Any
         if role == DWEIGHT and not add:
             dweight[p].fill(0)
         if layer.filters == 1 and not padded:  # a copy of the patch would be used only once
-            for n in range(*share[0]):
+            for n in images:
                 _apply(role, arrays, np.uint64(n), 0, np.uint64(p), x[n], dx[n], pixels)
             continue
-        for n in range(*share[0]):
+        for n in images:
             for t, pixel in enumerate(pixels):
                 patch[t] = x[n, np.uint32(pixel)] if role != DX and pixel >= 0 else ZERO
             for f in range(layer.filters):
