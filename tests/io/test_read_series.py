@@ -348,3 +348,14 @@ def test_other_encodings_are_refused(tmp_path):
     (tmp_path / "a.csv").write_text(WIDE, encoding="utf-16")
     with pytest.raises(ValueError, match="not UTF-8"):
         wb.read_series(tmp_path / "a.csv")
+
+
+def test_quoted_and_plain_rows_mix_and_only_usual_gaps_are_gaps(tmp_path):
+    path = tmp_path / "mixed.csv"
+    path.write_text('id,t0,t1,t2\na,0.5,NA,2\n"b,\nc", 1.5,"2",3\nd,2.5,1\n')
+    series = wb.read_series(path)
+    assert series.ids.tolist() == ["a", "b,\nc", "d"]
+    np.testing.assert_array_equal(series.values, [[0.5, np.nan, 2], [1.5, 2, 3], [2.5, 1, np.nan]])
+    path.write_text("id,t0,t1\na,0.5,1\nb,1.5,nan(1)\n")
+    with pytest.raises(ValueError, match=r"column 't1' holds 'nan\(1\)'"):
+        wb.read_series(path)

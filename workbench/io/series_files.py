@@ -4,11 +4,14 @@ import csv
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import chain, compress, islice
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import DTypeLike
 
 from workbench.io import text
@@ -16,6 +19,7 @@ from workbench.io.series import SeriesSet
 from workbench.io.series_tables import Choice, Column, role_named, to_series
 
 Table = tuple[list[Column], Column | None]  # and the label, if the format has a place for it
+_BREAK = "\r"  # which no cell holds, as reading a file turns it into "\n"
 
 
 def read_series(
@@ -67,7 +71,9 @@ def _fits_float32(values: np.ndarray) -> bool:
         unit = 10 ** np.floor(np.log10(np.abs(narrow)))
         for decimals in range(5, 9):
             kept |= np.abs(np.round(narrow / unit, decimals) * unit / part - 1) < 1e-15
-        if not kept.all():
+            if kept.all():
+                break
+        else:
             return False
     return True
 
@@ -76,28 +82,50 @@ def _read_delimited(path: Path, header: bool | None) -> Table:
     layout = text.find_layout(path)
     header = _has_header(layout) if header is None else header
     names: list = layout.rows[0] if header else []
-
-    def rows() -> Iterator[list[str]]:
-        with path.open(encoding=text.ENCODING) as file:
-            body = islice(file, layout.skipped + header, None)
-            for row in text.split(body, layout.separator, strict=True):
-                is_gap = row == [""] and len(layout.rows[0]) == 1  # as pandas writes one
-                if (any(row) or is_gap) and row != names:  # joined files repeat their header
-                    yield row
-
-    widths = list(map(len, rows()))  # rows may be ragged
-    grid = np.zeros((len(widths), max(widths, default=0)), np.dtypes.StringDType())
-    for cells, row in zip(grid, rows()):
-        cells[: len(row)] = row
-    width = np.flatnonzero((grid != "").any(axis=0)).max(initial=-1) + 1
+    heading = _BREAK.join(names) if header else None  # joined files repeat it
+    rows = [row.rstrip(_BREAK) for row in _rows(path, layout, header) if row != heading]
+    breaks = [row.count(_BREAK) for row in rows]  # rows may be ragged
+    width = max(breaks) + 1 if any(rows) else 0
     if header and width == len(names) + 1:  # R writes no name above the row names
         names = ["", *names]
     if header and width > len(names):
         raise ValueError(f"the header has {len(names)} names, but a row has {width} cells")
-    table = [Column(*pair, layout.decimal) for pair in zip(names or range(width), grid.T[:width])]
+    padded = (row + _BREAK * (width - 1 - count) for row, count in zip(rows, breaks))
+    cells = pc.split_pattern(pa.array(padded, pa.large_string()), _BREAK).flatten()
+    table = _grid_columns(names[:width] or range(width), cells, len(rows), layout.decimal)
     is_ucr = not header and path.suffix.lower() in (".tsv", ".txt", "")
     is_label = is_ucr and (table[0].kind in ("words", "dates") or not table[0].has_fractions())
     return table, table[0] if is_label else None
+
+
+def _rows(path: Path, layout: text.Layout, header: bool) -> Iterator[str]:
+    """Each row's cells joined by _BREAK, as a Python object for each cell is slow and large."""
+    with path.open(encoding=text.ENCODING) as file:
+        for line in islice(file, layout.skipped + header, None):
+            cells = [line.rstrip("\n").replace(layout.separator, _BREAK)]
+            if '"' in line or " " in line or layout.separator == "::":
+                cells = next(text.split(chain([line], file), layout.separator, strict=True))
+            is_gap = cells == [""] and line != "\n" and len(layout.rows[0]) == 1  # as in pandas
+            if (row := _BREAK.join(cells)).strip(_BREAK) or is_gap:
+                yield row
+
+
+def _grid_columns(names: Sequence, cells: pa.Array, rows: int, decimal: str) -> list[Column]:
+    """Those that start with a number or a gap are converted all at once, if they can be."""
+    firsts = cells[: len(names)].to_pylist()
+    plain = np.array(
+        [decimal == "." and (c in text.GAPS or text.is_number(c)) for c in firsts], bool
+    )
+    cells = cells.take(np.arange(rows * len(names)).reshape(rows, len(names)).ravel("F"))
+    table = [Column(name, cells.slice(n * rows, rows), decimal) for n, name in enumerate(names)]
+    cells = cells.filter(plain.repeat(rows))
+    with suppress(pa.ArrowInvalid):  # each column will then find its bad cell, if it is asked
+        cells = pc.if_else(pc.is_in(cells, pa.array(text.GAPS)), None, cells)
+        numbers = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        if np.isnan(numbers).sum() == cells.null_count:  # Arrow has more ways to spell NaN
+            for n, column in enumerate(compress(table, plain)):
+                column.numbers = numbers[n * rows : (n + 1) * rows]
+    return table
 
 
 def _has_header(layout: text.Layout) -> bool:

@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from pandas.api.types import is_list_like
 
 from workbench.io import text
@@ -28,11 +29,15 @@ MAY_BE_LONG = "this may be a long table, a row per time step; name its columns, 
 @dataclass(eq=False)
 class Column:
     name: str | int  # its position, if the table has no header
-    cells: np.ndarray  # a cell is a number, text, or a whole series as a list
+    source: np.ndarray | pa.Array  # a cell is a number, text, or a whole series as a list
     decimal: str | None = None  # None unless the cells are a text file's
 
     def __str__(self) -> str:
         return f"column {self.name!r}"
+
+    @cached_property
+    def cells(self) -> np.ndarray:
+        return np.asarray(self.source)
 
     @cached_property
     def numbers(self) -> np.ndarray:
@@ -41,9 +46,9 @@ class Column:
     @cached_property
     def kind(self) -> str:
         """lists, dates, words, whole or numbers. A word among numbers is a bad cell."""
-        if is_list_like(next((cell for cell in self.cells if cell is not None), None)):
+        if is_list_like(next((cell for cell in self.source if cell is not None), None)):
             return "lists"
-        if re.match(r"\d+[-/.]\d+[-/.]\d+|\d+:\d\d", str(self.cells[0])):
+        if re.match(r"\d+[-/.]\d+[-/.]\d+|\d+:\d\d", str(self.source[0])):
             return "dates"
         with suppress(ValueError):
             is_whole = not self.has_fractions() and np.isnan(self.numbers).mean() <= 0.5
@@ -83,7 +88,7 @@ def to_series(
     transpose: bool | None,
 ) -> SeriesSet:
     """`label` is where the file's format puts it. The user's choices are `read_series`'s."""
-    if not table or not len(table[0].cells):
+    if not table or not len(table[0].source):
         raise ValueError("there are no data rows")
     roles, samples = _assign_roles(table, label, choices, chosen)
     if not samples:

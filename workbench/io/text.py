@@ -66,7 +66,7 @@ def find_layout(path: Path) -> Layout:
         if 2 * len(cells) > width or 2 * sum(map(is_number, cells)) > len(cells)
     )
     table = [rows[number] for number in filled if number >= start]
-    commas = any(DECIMAL_COMMA.fullmatch(cell) for row in table for cell in row)
+    commas = any(DECIMAL_COMMA.fullmatch(cell) for row in table for cell in row if "," in cell)
     commas |= separator != "," and _has_thousands_points(table)
     return Layout(separator, "," if commas else ".", start, table)
 
