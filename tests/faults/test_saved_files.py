@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 import workbench as wb
 from workbench.networks.labels import pack
+from workbench.training import checkpoint
 
 # Never regenerate the files of version 1: they must open for ever.
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -67,6 +68,15 @@ def test_a_sweep_of_version_1_is_not_run_again(tmp_path):
     table = wb.sweep(dict, grid, inputs, path, callback=new.append)
     assert [row["rate"] for row in new] == [8]
     assert table.equals(wb.sweep(dict, grid, inputs))
+
+
+def test_safetensors_reads_arrays_of_any_layout(tmp_path):
+    arrays = {"a": np.uint8([1, 2, 3]), "b": np.float32(X[0]).T, "é": np.zeros((0, 2), np.float32)}
+    checkpoint.write(tmp_path / "model", {}, arrays)
+    found = load_file(tmp_path / "model")
+    assert found.keys() == arrays.keys()
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(found[name], array, strict=True)
 
 
 def claiming(path, arrays=(), **settings):
