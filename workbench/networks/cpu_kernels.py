@@ -114,10 +114,11 @@ def walk_directly(
     role: int, layer: Geometry, arrays: Any, add: bool, task: int, tasks: int
 ) -> None:
     """`walk` with the batch first, a patch at a time. Windows overlap, so dx is shared by image."""
-    x, weight, _, dweight, dx = arrays
+    x, weight, output, dweight, dx = arrays
     pixels, patch = np.empty(weight.shape[2], np.int32), np.empty(weight.shape[2], np.float32)
     size = len(x) if role == DX else len(weight)
-    share = range(size * task // tasks, size * (task + 1) // tasks)
+    step = 4 * -(-size // (4 * tasks))  # so that the groups of four do not depend on the threads
+    share = range(task * step, min(size, (task + 1) * step))
     images, positions = (share, range(len(weight))) if role == DX else (range(len(x)), share)
     for p in positions:
         (i, j), tap, padded = divmod(p, layer.output[1]), 0, False
@@ -131,32 +132,45 @@ def walk_directly(
                     tap, padded = tap + 1, padded or not inside
         if role == DWEIGHT and not add:
             dweight[p].fill(0)
-        if layer.filters == 1 and not padded:  # a copy of the patch would be used only once
-            for n in images:
-                _apply(role, arrays, np.uint64(n), 0, np.uint64(p), x[n], dx[n], pixels)
-            continue
-        for n in images:
+        rest = images.start
+        while layer.filters == 1 and not padded and rest + 4 <= images.stop:
+            _four_images(role, arrays, rest, np.uint64(p), pixels)  # no other filter wants a copy
+            rest += 4
+        for n in range(rest, images.stop):
             for t, pixel in enumerate(pixels):
                 patch[t] = x[n, np.uint32(pixel)] if role != DX and pixel >= 0 else ZERO
             for f in range(layer.filters):
-                _apply(role, arrays, np.uint64(n), f, np.uint64(p), patch, patch, None)
+                g, total = output[n, f, p], ZERO
+                for t in range(len(patch)):
+                    if role == FORWARD:
+                        total += weight[p, f, t] * patch[t]
+                    elif role == DWEIGHT:
+                        dweight[p, f, t] += g * patch[t]
+                    else:
+                        patch[t] += g * weight[p, f, t]
+                if role == FORWARD:
+                    output[n, f, p] = total
             for t in range(len(patch) if role == DX else 0):
                 if pixels[t] >= 0:
                     dx[n, np.uint32(pixels[t])] += patch[t]
 
 
 @helper
-def _apply(role: int, arrays: Any, n: Any, f: int, p: Any, x: Any, dx: Any, pixels: Any) -> None:
-    """One filter and one patch, which is `x[pixels]`, or all of `x`."""
-    _, weight, output, dweight, _ = arrays
-    g, total = output[n, f, p], ZERO
-    for t in range(weight.shape[2]):
-        at = t if pixels is None else np.uint32(pixels[t])
+def _four_images(role: int, arrays: Any, n: int, p: Any, pixels: np.ndarray) -> None:
+    """One filter, whose every weight is loaded once for the four."""
+    x, weight, y, dweight, dx = arrays
+    a, b, c, d = np.uint64(n), np.uint64(n + 1), np.uint64(n + 2), np.uint64(n + 3)
+    g = ZERO, ZERO, ZERO, ZERO
+    if role != FORWARD:
+        g = y[a, 0, p], y[b, 0, p], y[c, 0, p], y[d, 0, p]
+    for t in range(len(pixels)):
+        w, i = weight[p, 0, t], np.uint32(pixels[t])
         if role == FORWARD:
-            total += weight[p, f, t] * x[at]
+            g = g[0] + w * x[a, i], g[1] + w * x[b, i], g[2] + w * x[c, i], g[3] + w * x[d, i]
         elif role == DWEIGHT:
-            dweight[p, f, t] += g * x[at]
+            dweight[p, 0, t] += g[0] * x[a, i] + g[1] * x[b, i] + g[2] * x[c, i] + g[3] * x[d, i]
         else:
-            dx[at] += g * weight[p, f, t]
+            for k in range(4):
+                dx[np.uint64(n + k), i] += w * g[k]
     if role == FORWARD:
-        output[n, f, p] = total
+        y[a, 0, p], y[b, 0, p], y[c, 0, p], y[d, 0, p] = g
