@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
 
 from workbench.files import write_atomically
 
@@ -25,16 +26,10 @@ Arrays = dict[str, np.ndarray]
 def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arrays) -> None:
     """Replaces the file in one step: a crash leaves the old checkpoint or the new one."""
     text = json.dumps(description, default=_encode)
-    header: dict = {"__metadata__": {"format": FORMAT, "version": VERSION, "description": text}}
-    # safetensors' own writer would copy every array twice. The widest types go first, to align.
-    parts, end = [], 0
-    for name, array in sorted(arrays.items(), key=lambda item: (-item[1].itemsize, item[0])):
-        parts.append(np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data)
-        kind, span = f"{array.dtype.kind.upper()}{8 * array.itemsize}", (end, end + array.nbytes)
-        header[name], end = {"dtype": kind, "shape": array.shape, "data_offsets": span}, span[1]
-    head = json.dumps(header).encode()
-    head += b" " * (-len(head) % 8)
-    write_atomically(path, [len(head).to_bytes(8, "little"), head, *parts])
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    content = save(arrays, {"format": FORMAT, "version": VERSION, "description": text})
+    write_atomically(path, [content])
 
 
 def read(
