@@ -79,8 +79,8 @@ struct Barrier {
 
   __device__ void await(unsigned round) {
     asm volatile(
-        "{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}" ::
-            "r"(shared_address(this)),
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;"
+        "@!done bra again;}" ::"r"(shared_address(this)),
         "r"(round % 2)
         : "memory");
   }
