@@ -15,7 +15,7 @@
 // OUTPUT is DISTANCES, the raw SUMS of each segment (blockIdx.y), or each row's k NEIGHBOURS among
 // the block's tiles, which it keeps in shared memory. ALIGNED: each row of y starts on 16 bytes.
 // LONG: the series have several runs. PACKED (Hopper): `pack_slabs` has laid every slab out in
-// advance, so that the copy engine fills a stage, and no warp waits at a barrier.
+// advance, so that the copy engine can fill a stage.
 #include "metrics.cuh"
 #include "topk.cuh"
 
@@ -271,8 +271,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
 
   const int all_tiles = tiles;
   int ahead_tiles = tiles, ahead_left = tile.left, ahead_start = begin;
-  __shared__ Barrier filled[STAGES], vacated[STAGES];
-  __shared__ unsigned readers[STAGES];
+  __shared__ Arrival filled[STAGES];
   const auto copy_ahead = [&](int stage, bool leads) {
     if (ahead_tiles > 0) {
       real *const xs = stages + stage * STAGE, *const ys = xs + HEIGHT * PITCH;
@@ -296,10 +295,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     if (!PACKED) commit_copies();
   };
   if constexpr (PACKED) {
-    if (threadIdx.x < STAGES) {
-      filled[threadIdx.x].prepare(1), vacated[threadIdx.x].prepare(THREADS);
-      readers[threadIdx.x] = 0;
-    }
+    if (threadIdx.x < STAGES) filled[threadIdx.x].prepare();
     __syncthreads();
   }
   UNROLL for (int stage = 0; stage < STAGES - !PACKED; ++stage) copy_ahead(stage, threadIdx.x == 0);
@@ -317,13 +313,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
         copy_ahead(stage == 0 ? STAGES - 1 : stage - 1, true);
       }
       accumulate_slab(sums, stages + stage * STAGE, min(SLAB, samples), tile, job.p);
-      if constexpr (PACKED) {  // the last warp to leave a stage has it filled again
-        constexpr unsigned OTHERS = THREADS / 32 - 1;
-        vacated[stage].arrive();
-        __syncwarp();
-        const bool last = lane_id() == 0 && atomicInc(readers + stage, OTHERS) == OTHERS;
-        if (last) vacated[stage].await(turn / STAGES);  // orders the reads before the copy
-        copy_ahead(stage, last);
+      if constexpr (PACKED) {
+        __syncthreads();
+        copy_ahead(stage, threadIdx.x == 0);
         ++turn;
       }
       stage = stage == STAGES - 1 ? 0 : stage + 1;

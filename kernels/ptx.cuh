@@ -46,23 +46,17 @@ __device__ inline void await_copies() {
 #endif
 }
 
-// Hopper's barrier in shared memory, which counts threads and the copy engine's bytes, in rounds.
-struct Barrier {
-  unsigned long long state;
+// Tells when copies by Hopper's copy engine have arrived in shared memory, round after round.
+struct Arrival {
+  unsigned long long barrier;
 
   // A block barrier must follow.
-  __device__ void prepare(int threads) {
-    asm volatile(
-        "mbarrier.init.shared.b64 [%0], %1; fence.proxy.async;" ::"r"(shared_address(this)),
-        "r"(threads)
-        : "memory");
+  __device__ void prepare() {
+    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async;" ::"r"(shared_address(this))
+                 : "memory");
   }
 
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
-  }
-
-  // Arrives, and holds the round open until this many bytes have been copied.
+  // Begins a round, which ends when this many bytes have been copied.
   __device__ void expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)),
                  "r"(bytes)

@@ -69,7 +69,7 @@ def choose_tiling(gpu: Gpu, n: int, m: int, length: int, itemsize: int, list_byt
 
     roomy = LARGE.resident * LARGE.shared_bytes(list_bytes) < gpu.shared_bytes
     if length > 16 and roomy and suits(LARGE):
-        # Packing saves 4% of the arithmetic's time, and costs a launch and a copy of the input.
+        # Packing saves 3% of the arithmetic's time, and costs a launch and a copy of the input.
         repaid = n * m >= 1000 * (n + m) and n * m * length > 2e9
         fits = 4.5 * (n + m + 192) * (length + 31) < SCRATCH_BYTES
         if repaid and fits and not list_bytes and gpu.target == "sm_90a":
