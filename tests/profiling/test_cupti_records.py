@@ -142,7 +142,7 @@ def fake(monkeypatch):
     library = FakeCupti()
     monkeypatch.setattr(capturing, "start_driver", lambda: Mock(cuCtxSynchronize=library.cuda_call))
     monkeypatch.delenv("TEARDOWN_CUPTI", raising=False)
-    for module, _ in nvtx._LIBRARIES.values():
+    for module, *_ in nvtx._LIBRARIES.values():
         monkeypatch.delitem(sys.modules, module, raising=False)
     monkeypatch.setattr(cupti, "load_cupti", lambda: library)
     return library
@@ -320,7 +320,7 @@ def test_work_belongs_to_the_innermost_range_around_its_launch(fake):
 
 @pytest.mark.parametrize("heard", [True, False])
 def test_a_library_that_cupti_cannot_hear_is_named(fake, monkeypatch, heard):
-    def mark(name):
+    def mark(name, domain):
         fake.buffers.append([marker(INSTANT, 1, 1, name.encode())] * heard)
 
     monkeypatch.setenv(nvtx.LISTENER, "libcupti.so.13")
