@@ -1,15 +1,12 @@
 """Capture on a real GPU."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse
+from fresh_process import run_script
 
 import workbench as wb
 
@@ -55,41 +52,6 @@ def test_each_replay_of_a_graph_is_seen():
     with wb.profile("cuda") as prof:
         model.fit(rows, epochs=2)
     assert calls(prof.kernels, r"\bencode\b") >= 2 * 512 // 32
-
-
-PRELUDE = """
-import numpy as np
-import workbench as wb
-from workbench.profiling import attachment, cupti
-
-def shown(prof):
-    print(prof.kernels.to_csv(), *prof.notes)
-
-def is_detached():
-    return attachment.Attachment(cupti.load_cupti())._flags[attachment._LEFT]
-"""
-
-
-def run_script(script):
-    """For what needs a new process. It follows PRELUDE."""
-    done = subprocess.run(
-        [sys.executable, "-X", "faulthandler", "-c", PRELUDE + script],
-        cwd=Path(wb.__file__).parents[1],
-        env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    return torch
 
 
 def test_the_first_use_of_cuda_may_be_inside_the_block():
@@ -252,180 +214,3 @@ def test_pytorch_before_and_after_its_own_profiler(torch):
             measure()
     assert any("at::native::" in event.key for event in theirs.key_averages())
     measure()
-
-
-COUNTING = """
-from workbench.runtime import select_device
-from workbench.runtime.graphs import Graph
-gpu = select_device("cuda")
-add = wb.Kernel("__global__ void add(float* x) { *x += 1; }")
-with gpu:
-    stream = gpu.stream("counting")
-    total = stream.zeros((1,))
-    launch = add._launcher(gpu, [total], 1, 1, 0)
-
-def capture():
-    with wb.profile("cuda") as prof:
-        add(np.zeros(1, "f"), grid=1, block=1)
-    assert "add" in str(prof), prof
-    return prof
-
-def record():
-    return Graph(gpu, lambda main, side: [launch(main) for _ in range(10)])
-
-def replay(graph):
-    with gpu:
-        stream.clear(total)
-        for _ in range(3):
-            graph.replay(stream)
-        assert stream.download(total) == 30
-"""
-
-
-def test_cupti_detaches_and_attaches_many_times():
-    run_script(f"""{COUNTING}
-for _ in range(20):
-    assert len(capture().launches) == 1 and is_detached()""")
-
-
-@pytest.mark.parametrize("first", ["", "import cupy; cupti.load_cupti(); cupy.cuda.nvtx.Mark('')"])
-def test_a_graph_that_no_capture_met_outlives_detaching(first):
-    if first and not find_spec("cupy"):
-        pytest.skip("cupy is not installed")
-    run_script(f"""{first}{COUNTING}
-graph = record()
-replay(graph)
-for _ in range(3):
-    capture()
-    assert is_detached()
-    replay(graph)""")
-
-
-@pytest.mark.parametrize("during", ["replay(graph)", "graph = record()"])
-def test_cupti_stays_for_a_graph_that_a_capture_met(during):
-    run_script(f"""{COUNTING}
-graph = record()
-capture()
-with wb.profile("cuda"):
-    {during}
-for _ in range(2):
-    assert not is_detached()
-    replay(graph)
-    capture()""")
-
-
-def test_cupti_stays_for_a_graph_of_pytorch(torch):
-    run_script("""
-import torch
-x, graph = torch.zeros(1, device="cuda").add_(1), torch.cuda.CUDAGraph()
-with torch.cuda.graph(graph):
-    x.add_(1)
-with wb.profile("cuda"):
-    graph.replay()
-graph.replay()
-assert x.item() == 3 and not is_detached()""")
-
-
-def test_captures_leave_a_training_thread_unharmed():
-    run_script(f"""{COUNTING}
-import scipy.sparse, threading
-from concurrent.futures import ThreadPoolExecutor
-rows = scipy.sparse.random(512, 300, 0.05, "csr", random_state=0)
-def train():  # each new model records its graphs
-    return wb.Autoencoder(batch_size=32, device="cuda").fit(rows, epochs=5).history.loss
-def keep_training():
-    while not done.is_set():
-        np.testing.assert_allclose(train(), alone, rtol=1e-4, equal_nan=False)
-alone, done = train(), threading.Event()
-with ThreadPoolExecutor(1) as pool:
-    training = pool.submit(keep_training)
-    try:
-        for _ in range(5):
-            capture()
-    finally:
-        done.set()
-training.result()
-assert not is_detached()""")
-
-
-@pytest.mark.parametrize("pause", [0, 0.3])  # heard in time, or likely to arrive amid detaching
-def test_captures_leave_a_launching_thread_unharmed(pause):
-    run_script(f"""{COUNTING}
-import threading
-def keep_launching():
-    with gpu:
-        while not done.wait({pause}):
-            launch(stream)
-            launched.append(1)
-launched, done = [], threading.Event()
-(thread := threading.Thread(target=keep_launching, daemon=True)).start()
-for _ in range(6):
-    capture()
-done.set()
-thread.join()
-with gpu:
-    assert stream.download(total) == len(launched) > 0
-assert {pause} or not is_detached()""")
-
-
-def test_torch_profiler_works_after_detaching_and_then_keeps_cupti(torch):
-    run_script("""
-import torch
-x = torch.ones(8, device="cuda", requires_grad=True)
-def work():
-    x.sin().sum().backward()  # on a thread of PyTorch's, which is idle afterwards
-    torch.cuda.synchronize()
-for is_first in (True, False):
-    with wb.profile("cuda") as prof:
-        work()
-    assert "cos_kernel" in str(prof) and is_detached() == is_first
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as theirs:
-        work()
-    assert any("cos_kernel" in event.key for event in theirs.key_averages())""")
-
-
-def assert_no_alarm(work):
-    work()
-    with wb.profile("cuda") as prof:
-        work()
-    findings = prof.findings()
-    assert "Hot spots" in set(findings.rule)
-    assert "warning" not in set(findings.level), f"{prof}\n{findings}"
-
-
-def test_a_large_product_raises_no_alarm(torch):
-    a = torch.ones(8192, 8192)
-    assert_no_alarm(lambda: (a.cuda() @ a.cuda()).cpu())
-
-
-def test_a_well_fed_training_loop_raises_no_alarm(torch):
-    nn = torch.nn
-    net = nn.Sequential(nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 10)).cuda()
-    optimizer = torch.optim.Adam(net.parameters())
-    x, y = torch.randn(4096, 2048, device="cuda"), torch.randint(10, (4096,), device="cuda")
-
-    def train():
-        for _ in range(120):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(net(x), y).backward()
-            optimizer.step()
-
-    assert_no_alarm(train)
-
-
-@pytest.mark.parametrize("metric", ["l1", "dtw"])
-def test_distances_raise_no_alarm(metric):
-    series = np.random.default_rng(0).random((2000, 256), np.float32)
-    assert_no_alarm(lambda: wb.cdist(series, series[:1000], metric, device="cuda"))
-
-
-def test_the_autoencoder_raises_no_alarm():
-    model = wb.Autoencoder(device="cuda")
-    rows = scipy.sparse.random(8192, 2000, 0.02, "csr", random_state=0)
-    assert_no_alarm(lambda: model.fit(rows, epochs=10))
-
-
-def test_a_network_raises_no_alarm():
-    digits = wb.datasets.mnist()
-    net = wb.Network((1, 28, 28), [wb.Local(8, 5, stride=2), wb.Dense(10)], device="cuda")
-    assert_no_alarm(lambda: net.fit(*digits, epochs=10))
