@@ -13,6 +13,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
+from workbench.runtime.sizes import ceil_div
 from workbench.training.checks import whole
 from workbench.training.loop import Row
 from workbench.ui.figures import COLORS, GREY, Plot, plain, throttled
@@ -125,7 +126,7 @@ def local_filters(weight: Any, filter: int = 0, channel: int = 0) -> Plot:
         raise ValueError(f"weight must be (OH, OW, filters, channels, kh, kw): {np.shape(weight)}")
     down, across, filters, channels, kh, kw = weight.shape
     chosen = whole("filter", filter, 0, filters - 1), whole("channel", channel, 0, channels - 1)
-    skip = -(-max(down, across) // 32)
+    skip = ceil_div(max(down, across), 32)
     tiles = np.asarray(weight[::skip, ::skip, chosen[0], chosen[1]], float)
     rows, columns, limit = *tiles.shape[:2], np.abs(tiles).max()
     picture = tiles.transpose(0, 2, 1, 3).reshape(rows * kh, columns * kw)
