@@ -83,16 +83,21 @@ extern "C" __global__ void loss(const State* state, int number, int rows, int si
   if (lane_id() == 0) losses[place] += row_loss;
 }
 
-extern "C" __global__ void softmax(int rows, int size, float* y) {
+// Copies the last layer's values, or their softmax, and notes if any of that is not finite.
+extern "C" __global__ void finish_outputs(int rows, int size, int probabilities, const float* y,
+                                          float* result, int* flawed) {
   if (warp_index() >= rows) return;
-  y += warp_index() * size;
+  y += warp_index() * size, result += warp_index() * size;
   const LogSoftmax logs(y, size);
-  for (int i = lane_id(); i < size; i += 32) y[i] = expf(logs.of(y[i]));
+  for (int i = lane_id(); i < size; i += 32) {
+    const float value = result[i] = probabilities ? expf(logs.of(y[i])) : y[i];
+    if (!isfinite(value)) *flawed = 1;
+  }
 }
 
-extern "C" __global__ void find_non_finite(const float* values, long long count, int* found) {
+extern "C" __global__ void find_non_finite(const float* values, long long count, int* flawed) {
   const int64 i = int64(blockIdx.x) * THREADS + threadIdx.x;
-  if (i < count && !isfinite(values[i])) *found = 1;
+  if (i < count && !isfinite(values[i])) *flawed = 1;
 }
 
 // Updates `count` parameters, of which the first `weights` decay. Each block adds its share of the

@@ -31,7 +31,7 @@ def ranked(scores, user):
 @pytest.mark.parametrize("loss", ["marginal", "multinomial"])
 @pytest.mark.parametrize("k", [5, 1000])
 def test_recommend_lists_the_best_unseen_items(loss, k, device, monkeypatch):
-    monkeypatch.setattr("workbench.autoencoder.cpu.RANKED_ROWS", 17)
+    monkeypatch.setattr("workbench.autoencoder.cpu.RANKED_ROWS", (1, 17))
     model = trained(device, loss=loss)
     scores, table = model.scores(TRAIN), model.recommend(TRAIN, k)
     assert list(table) == ["user", "rank", "item", "score"]

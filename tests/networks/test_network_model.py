@@ -103,6 +103,16 @@ def test_validation_changes_nothing_and_keep_best_keeps_the_best(new):
     assert best.score(*held_out) == net.history.accuracy.max() > net.score(*held_out)
 
 
+def test_stop_acts_between_the_parts_of_a_validation_pass(new, monkeypatch):
+    net, stop, parts = new().fit(X, CODES, epochs=0), threading.Event(), []
+    outputs, net._engine.predicted_rows = net._engine.outputs, 16
+    monkeypatch.setattr(net._engine, "outputs", lambda *a: parts.append(stop.set()) or outputs(*a))
+    assert net.fit(X, CODES, validation=(X, CODES), stop=stop).history.empty and len(parts) == 1
+    net.fit(X, CODES, epochs=1, validation=(X, CODES))
+    assert len(parts) == 5 and net.history.accuracy.tolist() == [net.score(X, CODES)]
+    assert same_parameters(net, new().fit(X, CODES, epochs=1))
+
+
 def test_regression(new):
     y = X[:, 0] / 4
     net = new(1, loss="squared").fit(X, y, epochs=30, validation=(X, y))
@@ -130,6 +140,27 @@ def test_ways_to_pass_x(new):
     assert net.predict(X[:0]).shape == (0,)
     many = net.predict_proba(np.tile(X, (1500, 1)))
     np.testing.assert_allclose(many[-60:], expected, atol=2e-3, equal_nan=False)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", ">f4"])
+def test_a_large_array_in_column_order_gives_the_same_bits(new, dtype):
+    rows = np.random.default_rng(1).normal(size=(3001, 12)).astype(dtype)
+    columns, labels = np.asfortranarray(rows), np.arange(3001) % 3
+    net, twin = (new(batch_size=1000).fit(each, labels, epochs=1) for each in (rows, columns))
+    assert same_parameters(net, twin)
+    for part in (slice(None), slice(7, 2000), (slice(None), None)):
+        assert np.array_equal(net.predict_proba(columns[part]), net.predict_proba(rows[part]))
+
+
+@pytest.mark.parametrize("flaw", [np.nan, -np.inf, 1e300])
+def test_a_flaw_that_no_window_reads_is_still_refused(flaw, device):
+    net = wb.Network((12,), [wb.Local(2, 1, stride=2), wb.Dense(3)], device=device)
+    flawed = X.copy()
+    flawed[41, 1] = flaw
+    for call in (net.predict, net.predict_proba, lambda rows: net.score(rows, CODES)):
+        with pytest.raises(ValueError, match="row 41 of X"):
+            call(flawed)
+    assert net.predict(X).shape == (60,)
 
 
 def test_frames_of_nullable_and_mixed_types(new):

@@ -45,6 +45,30 @@ def test_a_stop_in_mid_epoch_loses_nothing(new_model, data, stop_after, assert_s
     assert_same_run(model.fit(data[0], epochs=2), new_model().fit(data[0], epochs=3))
 
 
+@pytest.mark.parametrize("looks", [8, 12, 17])
+def test_a_stop_in_mid_validation_loses_nothing(
+    new_model, data, stop_after, assert_same_run, monkeypatch, tmp_path, looks
+):
+    monkeypatch.setattr("workbench.autoencoder.evaluation.BLOCK_RANKS", 70 * 8)
+    options = {"train": data[0], "validation": data[1]}
+    stopped = new_model().fit(epochs=2, stop=stop_after(looks), **options)
+    assert stopped.history.empty and stopped._position.step == 7
+    stopped.save(tmp_path / "model")
+    whole = new_model().fit(epochs=2, **options)
+    for model in (stopped, wb.load(tmp_path / "model", stopped.device.name)):
+        assert_same_run(model.fit(epochs=2, **options), whole)
+        assert model.history["ndcg@100"].tolist() == whole.history["ndcg@100"].tolist()
+
+
+def test_an_error_in_validation_ends_the_epoch(new_model, data, monkeypatch):
+    model = new_model()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(model, "_top_items", lambda *_: 1 / 0)
+        model.fit(data[0], epochs=2, validation=data[1])
+    model.fit(data[0], epochs=1, validation=data[1])
+    assert model.history["ndcg@100"].notna().tolist() == [False, True]
+
+
 def test_other_data_starts_its_epoch_afresh(new_model, data, stop_after):
     model = new_model().fit(data[0], stop=stop_after(5)).fit(data[0].matrix[:20], epochs=1)
     assert model.history["epoch"].tolist() == [1]

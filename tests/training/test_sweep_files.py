@@ -109,6 +109,14 @@ def test_a_named_partial_is_known_by_its_arguments(path):
             assert wb.sweep(trial, {"n": [1]}, path=path).inverse.tolist() == [scale]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_tensor_is_known_by_its_values(dtype):
+    torch = pytest.importorskip("torch")
+    a, twin, other = (torch.tensor([1, x], dtype=getattr(torch, dtype)) for x in (2, 2, 3))
+    assert fingerprint(a) == fingerprint(twin) != fingerprint(other)
+    assert fingerprint(a) != fingerprint(a.double())
+
+
 def test_a_failure_does_not_hide_a_setting_named_error():
     row = wb.sweep(lambda error: 1 / error, {"error": [0]}).iloc[0]
     assert row["error"] == 0 and row["error_result"].startswith("ZeroDivisionError")

@@ -74,6 +74,19 @@ def test_the_rate_changes_in_flight_and_other_settings_restart(model):
     assert "Stopped" in panel.status.value
 
 
+def test_stop_shows_at_once_while_a_batch_or_a_compiler_is_busy(model, monkeypatch):
+    begun, done = threading.Event(), threading.Event()
+    run = model.fit(TRAIN, epochs=0)._engine.run
+    monkeypatch.setattr(model._engine, "run", lambda *a: (begun.set(), done.wait(60), run(*a)))
+    panel = wb.ui.TrainingPanel(model, TRAIN)
+    panel.start()
+    assert begun.wait(60)
+    panel.stop()
+    shown = panel.status.value
+    done.set()
+    assert "Stopping" in shown and "Stopped" in panel.wait().status.value
+
+
 def test_a_change_while_idle_spares_the_model_until_start(model):
     panel = wb.ui.TrainingPanel(model.fit(TRAIN, epochs=5), TRAIN, epochs=2)
     panel.controls["hidden"].value = 16

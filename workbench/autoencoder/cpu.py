@@ -13,14 +13,14 @@ from workbench.autoencoder import cpu_kernels as kernels
 from workbench.autoencoder.settings import Settings
 from workbench.io.interactions import with_ones
 from workbench.runtime.cpu import run_parallel, thread_count, timed
-from workbench.runtime.sizes import ceil_div
+from workbench.runtime.sizes import ceil_div, spans
 from workbench.training import Optimizer
 from workbench.training.cpu import ONE, Update, update
 from workbench.training.cpu_engine import CpuTrainer
 
 # The softmax needs the output twice. Up to this many cells it is kept; beyond, it is made again.
 KEPT_CELLS = 2**24
-RANKED_ROWS = 256  # by one thread at a time
+RANKED_ROWS = 32, 256  # the fewest and the most that one thread takes at a time
 
 
 class CpuEngine(CpuTrainer):
@@ -120,8 +120,8 @@ class CpuEngine(CpuTrainer):
     def top_items(self, matrix: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:
         layer = self._view("W2").T, self._view("b2")
 
-        def rank(start: int) -> tuple[np.ndarray, np.ndarray]:
-            hidden = self._clean_hidden(seen := matrix[start : start + RANKED_ROWS])
+        def rank(rows: slice) -> tuple[np.ndarray, np.ndarray]:
+            hidden = self._clean_hidden(seen := matrix[rows])
             logits, items = kernels.best_unseen(*layer, hidden, seen, k)
             items[np.isnan(logits)] = -1
             if self._settings.loss == "marginal":
@@ -129,5 +129,7 @@ class CpuEngine(CpuTrainer):
             totals = kernels.log_totals(0, seen.shape[1], *layer, hidden, np.empty((0, 0), float32))
             return items, np.exp(logits - totals[:, None], dtype=float32)
 
-        items, scores = zip(*run_parallel(rank, range(0, matrix.shape[0], RANKED_ROWS)))
+        (fewest, most), users = RANKED_ROWS, matrix.shape[0]
+        tasks = thread_count() * ceil_div(users, most * thread_count())  # as many for each thread
+        items, scores = zip(*run_parallel(rank, spans(users, max(ceil_div(users, tasks), fewest))))
         return np.concatenate(items), np.concatenate(scores)

@@ -1,6 +1,8 @@
 """Ranking metrics, as the Mult-VAE paper (Liang et al., 2018) defines them."""
 
+import math
 import re
+import threading
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +13,7 @@ import pandas as pd
 from workbench.autoencoder.ranking import Recommender, Scorer
 from workbench.autoencoder.rows import Rows, as_rows
 from workbench.training.cpu import kernel
+from workbench.training.loop import heeding
 
 METRICS = ("recall@20", "ndcg@100", "precision@10", "coverage")
 BLOCK_RANKS = 2**22  # places in users' lists held at once
@@ -48,7 +51,13 @@ def evaluate(
 class Evaluation:
     """Held-out data, checked and cut up once, so that a fit can measure it at every epoch."""
 
-    def __init__(self, given: Rows, held_out: Rows, metrics: str | Iterable[str]) -> None:
+    def __init__(
+        self,
+        given: Rows,
+        held_out: Rows,
+        metrics: str | Iterable[str],
+        most_users: float = math.inf,
+    ) -> None:
         names = [metrics] if isinstance(metrics, str) else metrics
         self.metrics = {name: _parse(name) for name in names}
         if not self.metrics:
@@ -60,7 +69,7 @@ class Evaluation:
         self.users = given.user_ids[scored]
         self._items = wanted.shape[1]
         self._depth = min(max(k for _, k in self.metrics.values()), self._items)
-        size = max(1, BLOCK_RANKS // self._depth)
+        size = max(1, int(min(BLOCK_RANKS / self._depth, most_users)))
         blocks = np.split(scored, range(size, len(scored), size))
         self._blocks = [(given.matrix[block], wanted[block]) for block in blocks]
         repeats = sum(
@@ -73,11 +82,13 @@ class Evaluation:
                 f"{repeats:,} held-out items are also given, so they count as misses", stacklevel=3
             )
 
-    def measure(self, model: Recommender) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+    def measure(
+        self, model: Recommender, stop: threading.Event | None = None
+    ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
         """The metrics that each user has, and the coverages."""
         values: dict[str, list[np.ndarray]] = {}
         listed: dict[str, np.ndarray] = {}
-        for given, wanted in self._blocks:
+        for given, wanted in heeding(stop, self._blocks):
             items, _ = model._top_items(given, self._depth)
             hits = _hits(items, wanted.indptr, wanted.indices, self._items)
             for name, (kind, k) in self.metrics.items():

@@ -17,7 +17,7 @@ from workbench.autoencoder.ranking import Popularity, Recommender
 from workbench.autoencoder.rows import Rows, as_rows
 from workbench.autoencoder.settings import AutoencoderEngine, Settings
 from workbench.runtime import Gpu
-from workbench.runtime.cpu import run_parallel
+from workbench.runtime.cpu import run_parallel, thread_count
 from workbench.training import SGD, Adam, DivergenceError, Model, Optimizer
 from workbench.training.checkpoint import Arrays
 from workbench.training.checks import number, one_of, whole
@@ -25,6 +25,8 @@ from workbench.training.loop import WEIGHT_STREAM, Job, Listener, Row
 from workbench.training.model import Shapes
 
 VALIDATION_METRICS = ("ndcg@100", "recall@20")
+# Multiplications in a part of a validation pass: about 0.1 s for a core, or for a multiprocessor.
+_WORK_PER_THREAD, _WORK_PER_MULTIPROCESSOR = 2**31, 2**34
 
 
 class Autoencoder(Model[AutoencoderEngine], Recommender):
@@ -234,10 +236,15 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
                 raise ValueError("validation must be held-out items, or a pair (given, held out)")
             given = as_rows(validation[0]).over(train.matrix.shape[1], train.items)
             validation = validation[1]
-        evaluation = Evaluation(given, as_rows(validation), VALIDATION_METRICS)
+        if isinstance(self.device, Gpu):
+            work = _WORK_PER_MULTIPROCESSOR * self.device.multiprocessors
+        else:
+            work = _WORK_PER_THREAD * thread_count()
+        users = work / (train.matrix.shape[1] * max(self._settings["hidden"], 64))
+        evaluation = Evaluation(given, as_rows(validation), VALIDATION_METRICS, users)
 
-        def validate(baseline: bool = False) -> Row:
-            per_user, _ = evaluation.measure(Popularity(train.matrix) if baseline else self)
+        def validate(stop: threading.Event | None = None, baseline: bool = False) -> Row:
+            per_user, _ = evaluation.measure(Popularity(train.matrix) if baseline else self, stop)
             return {name: float(values.mean()) for name, values in per_user.items()}
 
         return validate

@@ -181,7 +181,10 @@ class Job:
     def _warn_if_undefined(self, batch: Batch, first: int, name: str) -> None:
         if self._warned:
             return
-        undefined = np.flatnonzero(np.isnan(np.asarray(batch.values[:, 0, 0])))
+        starts = batch.values[:, 0, 0]
+        undefined = np.flatnonzero(
+            np.isnan(self.stream.download(starts) if self.stream else starts)
+        )
         if undefined.size:
             self._warned = True
             self._warn(name, first + undefined[0])

@@ -1,6 +1,5 @@
 """A network's engine on the CPU: pooling, dropout, losses and updates, around cpu.py's layer."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,10 @@ from scipy.special import softmax
 
 from workbench.networks.cpu import backward, forward, transposed
 from workbench.networks.geometry import Geometry
-from workbench.networks.layers import output_shape
 from workbench.networks.stages import Blueprint, Drop, Filters, Pool, Stage
 from workbench.runtime.cpu import run_parallel, timed
+from workbench.runtime.placement import is_by_column
+from workbench.runtime.sizes import spans
 from workbench.training import Optimizer
 from workbench.training.cpu import ONE, ZERO, Update, kernel, mix, update
 from workbench.training.cpu_engine import CpuTrainer
@@ -26,22 +26,23 @@ class CpuEngine(CpuTrainer):
     def __init__(self, blueprint: Blueprint, optimizer: Optimizer) -> None:
         super().__init__(blueprint.shapes, optimizer, blueprint.batch_size)
         self._blueprint, self._stages = blueprint, blueprint.stages
-        learns = [isinstance(stage, Filters) and stage.trainable for stage in self._stages]
-        self._first_learner = [*learns, True].index(True)
+        self._backward = blueprint.backward
+        self.predicted_rows = 1 + PREDICTED_VALUES // max(blueprint.sizes)
 
     def bind(self, X: np.ndarray, targets: np.ndarray) -> None:
-        self._X, self._targets = X, targets
+        self._X, self._targets = _row_by_row(X).reshape(-1, *self._blueprint.input_shape), targets
 
-    def outputs(self, X: np.ndarray, probabilities: bool = False) -> np.ndarray:
-        count = 1 + PREDICTED_VALUES // max(math.prod(output_shape(s)) for s in self._stages)
+    @np.errstate(over="ignore", invalid="ignore")
+    def outputs(self, X: np.ndarray, probabilities: bool = False) -> np.ndarray | None:
         result = np.empty((len(X), self._blueprint.outputs), float32)
-        for start in range(0, len(X), count):
-            x = X[start : start + count]
+        for rows in spans(len(X), self.predicted_rows):
+            if not np.isfinite(x := _row_by_row(X[rows])).all():
+                return None
             for stage in self._stages:
                 x = x if isinstance(stage, Drop) else self._forward(stage, x)
-            result[start : start + count] = x.reshape(len(x), -1)
-        with np.errstate(invalid="ignore"):  # the model reports outputs that are not finite
-            return softmax(result, axis=1) if probabilities else result
+            result[rows] = x.reshape(len(x), -1)
+        result = softmax(result, axis=1) if probabilities else result
+        return result if np.isfinite(result).all() else None
 
     def _plan(self, optimizer: Optimizer, step: int, rows: int) -> Update:
         factor = float32(self._blueprint.schedule.factor(step + 1))
@@ -52,7 +53,7 @@ class CpuEngine(CpuTrainer):
         for number, stage in enumerate(self._stages):
             values.append(self._forward(stage, values[-1], rows, number))
         delta = self._loss_gradient(values[-1].reshape(len(rows), -1), self._targets[rows])
-        for number in reversed(range(self._first_learner, len(self._stages))):
+        for number in self._backward:
             stage, (x, y) = self._stages[number], values[number : number + 2]
             dy = delta.reshape(y.shape)
             if isinstance(stage, Drop):
@@ -61,7 +62,7 @@ class CpuEngine(CpuTrainer):
                 with timed("pool_backward"):
                     delta = _pool(stage, x, dy)
             else:
-                delta = self._learn(stage, dy, x, y, number > self._first_learner, plan)
+                delta = self._learn(stage, dy, x, y, number != self._backward[-1], plan)
 
     def _forward(self, stage: Stage, x: np.ndarray, rows: Any = None, at: int = 0) -> np.ndarray:
         if isinstance(stage, Drop):
@@ -91,6 +92,11 @@ class CpuEngine(CpuTrainer):
                 for name, gradient, rule in zip(stage.shapes, gradients, (plan, plan.for_biases())):
                     self._regularization += len(x) * _update(self._state[name], gradient, rule)
         return dx
+
+
+def _row_by_row(X: np.ndarray) -> np.ndarray:
+    X = X.astype(float32, copy=False)
+    return transposed(X.T) if X.ndim == 2 and is_by_column(X) else np.ascontiguousarray(X)
 
 
 def _update(state: np.ndarray, gradient: Any, plan: Update) -> float:

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from workbench.networks import cuda
-from workbench.networks.layers import output_shape
 from workbench.networks.stages import Blueprint, Drop, Filters, Pool
 from workbench.runtime import DeviceArray, Gpu, Stream
 from workbench.runtime.graphs import Graph
 from workbench.runtime.interop import CallerOrder
 from workbench.runtime.memory import Arena
-from workbench.runtime.placement import bring, reshaped
-from workbench.runtime.sizes import ceil_div
+from workbench.runtime.placement import bring
+from workbench.runtime.sizes import ceil_div, spans
 from workbench.training import Optimizer
 from workbench.training.cuda import optimizer_fields
 
 PREDICTED_VALUES = 2**24  # of the widest layer, at a time
 
 _STATE = struct.Struct("4PqiiI9f")  # struct State
+_FLOAT32 = np.dtype(np.float32)
 _GRAPH_STEPS = 8
 _THREADS = 256
 # Engines take streams in turn, so that networks trained from several threads overlap on the card.
@@ -43,9 +43,9 @@ class CudaEngine:
         self._snapshots: dict[str, DeviceArray] = {}
         self._graphs: dict[tuple[int, int], Graph] = {}
         self._arena = Arena(stream.pool)
+        self.predicted_rows = 1 + PREDICTED_VALUES // max(blueprint.sizes)
 
-        learners = {n: s for n, s in enumerate(self._stages) if type(s) is Filters and s.trainable}
-        self._first_learner = min(learners, default=len(self._stages))
+        learners = blueprint.learners
         learning = sorted(name for s in learners.values() for name in s.shapes)  # W before b
         self._shapes = dict.fromkeys(learning, ()) | blueprint.shapes
         sizes = [4 * ceil_div(math.prod(shape), 4) for shape in self._shapes.values()]
@@ -79,7 +79,7 @@ class CudaEngine:
 
     def bind(self, X: Any, targets: np.ndarray) -> None:
         with self._after(X) as stream:
-            self._images, self._targets = bring(stream, X, X.dtype), stream.upload(targets)
+            self._images, self._targets = bring(stream, X, _FLOAT32), stream.upload(targets)
             self._order = stream.empty((len(X),), np.int32)
             self._factors = stream.empty((ceil_div(len(X), self._blueprint.batch_size),))
 
@@ -95,9 +95,8 @@ class CudaEngine:
         state = _STATE.pack(*(each.pointer for each in data), *place, *optimizer_fields(optimizer))
         factors = map(self._blueprint.schedule.factor, range(step + 1, step + count + 1))
         full = min(end, len(self._order) // size) - first_batch
-        graphs = [(_GRAPH_STEPS, size)] * (full // _GRAPH_STEPS) + [(1, size)] * (
-            full % _GRAPH_STEPS
-        )
+        long, single = divmod(full, _GRAPH_STEPS)
+        graphs = [(_GRAPH_STEPS, size)] * long + [(1, size)] * single
         graphs += [(1, len(self._order) % size)] * (count - full)
         with self.gpu:
             stream.upload(np.frombuffer(state, np.uint8), self._state)
@@ -114,18 +113,21 @@ class CudaEngine:
         losses, penalties = np.split(totals, [self._blueprint.batch_size])
         return float(losses.sum()), float(penalties.sum())
 
+    @np.errstate(over="ignore")
     def outputs(self, X: Any, probabilities: bool = False) -> Any:
-        count = 1 + PREDICTED_VALUES // max(math.prod(output_shape(s)) for s in self._stages)
         with self._after(X) as stream:
             result = stream.empty((len(X), self._blueprint.outputs))
-            for start in range(0, len(X), count):
-                x = bring(stream, X[start : start + count], X.dtype)
+            flawed, finish = stream.zeros((1,), np.int32), self._kernel("finish_outputs")
+            for rows in spans(len(X), self.predicted_rows):
+                x, part = bring(stream, X[rows], _FLOAT32), result[rows]
+                _for_each(x, self._kernel("find_non_finite"), stream, x, x.size, flawed)
                 for stage in self._stages:
                     x = x if isinstance(stage, Drop) else self._forward(stream, stage, x)[0]
-                part = result[start : start + count]
-                stream.copy(reshaped(x, part.shape), part)
-                if probabilities:
-                    self._kernel("softmax")(stream, _warps(len(x)), _THREADS, *part.shape, part)
+                finish(
+                    stream, _warps(len(x)), _THREADS, *part.shape, probabilities, x, part, flawed
+                )
+            if stream.download(flawed)[0]:
+                return None
             return result if type(X) is DeviceArray else stream.download(result)
 
     def _after(self, X: Any) -> CallerOrder:
@@ -151,7 +153,7 @@ class CudaEngine:
         scores = (rows, blueprint.outputs, blueprint.loss == "softmax", passes[-1][0], delta)
         self._kernel("loss")(stream, _warps(rows), _THREADS, *where, *scores, self._totals)
 
-        for at in reversed(range(self._first_learner, len(stages))):
+        for at in blueprint.backward:
             stage, (x, _), (y, winners) = stages[at], passes[at], passes[at + 1]
             if isinstance(stage, Drop):
                 delta = self._drop(stream, where, at, stage, delta)
@@ -162,7 +164,7 @@ class CudaEngine:
                 dweight, dbias = self._views(stage, self._gradients if stage.trainable else None)
                 job = (stream, blueprint.precision, stage.layer, stage.activation)
                 weight, into = self._flat(f"W{stage.name}"), (None, dweight, dbias)
-                need_dx = at > self._first_learner
+                need_dx = at != blueprint.backward[-1]
                 delta = cuda.backward(*job, delta, x, weight, y, need_dx, into, add=False)[0]
 
         sizes, slot_stride = (rows, self._learnt, self._weight_count), self._parameters.shape[1]
@@ -203,13 +205,14 @@ class CudaEngine:
         return (self._parameters if array is None else array).view((size,), (1,), start)
 
 
-def all_finite(array: DeviceArray) -> bool:
+def checked_float32(array: DeviceArray) -> DeviceArray | None:
+    """The array as contiguous float32, or None if a value is then not finite."""
     with CallerOrder(array.gpu, [array]) as stream:
-        values, found = bring(stream, array, np.dtype(np.float32)), stream.zeros((1,), np.int32)
+        values, flawed = bring(stream, array, _FLOAT32), stream.zeros((1,), np.int32)
         if values.size:
             kernel = array.gpu.kernel("network.cu", "find_non_finite", RULE="ADAM")
-            _for_each(values, kernel, stream, values, values.size, found)
-        return not stream.download(found)[0]
+            _for_each(values, kernel, stream, values, values.size, flawed)
+        return None if stream.download(flawed)[0] else values
 
 
 def _warps(count: int) -> tuple[int]:

@@ -16,7 +16,7 @@ from workbench.files import write_atomically
 from workbench.io.text import ENCODING, reading
 from workbench.networks import layers
 from workbench.networks.geometry import check_size
-from workbench.networks.stages import Schedule
+from workbench.networks.stages import Schedule, output_shape
 from workbench.training import SGD
 from workbench.training.checks import whole
 
@@ -87,7 +87,7 @@ def read_cfg(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> dict
                     continue
                 stack.append(_layer(section, shape))
                 stage = layers.as_stage(stack[-1], "", shape)
-                shape = layers.output_shape(stage)
+                shape = output_shape(stage)
                 parameters += getattr(stage, "size", 0)
                 values += math.prod(shape)
                 check_size("a batch's layers", (settings["batch_size"], values))

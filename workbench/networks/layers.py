@@ -100,10 +100,6 @@ def as_stage(layer: Layer, name: str, shape: Shape, is_1d: bool = False) -> Stag
     return Filters(name, geometry, activation, *flags)
 
 
-def output_shape(stage: Stage) -> Shape:
-    return stage.shape if isinstance(stage, Drop) else stage.layer.output_shape
-
-
 def parameter_shapes(layer: Layer, stage: Stage, is_1d: bool) -> dict[str, tuple[int, ...]]:
     """As users see them: a dense layer's weights are a matrix, and 1-D layers have no H axes."""
     if not isinstance(stage, Filters):

@@ -4,7 +4,6 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -12,25 +11,34 @@ import pandas as pd
 from scipy.special import log_softmax
 
 from workbench.networks import darknet
-from workbench.networks.cuda_engine import CudaEngine, all_finite
+from workbench.networks.cuda_engine import CudaEngine, checked_float32
 from workbench.networks.geometry import MOST_VALUES, check_size
 from workbench.networks.labels import as_labels, class_numbers, find_classes, pack, unpack
-from workbench.networks.layers import Conv, Layer, as_stage, output_shape, parameter_shapes
-from workbench.networks.stages import Blueprint, Filters, NetworkEngine, Schedule
+from workbench.networks.layers import Conv, Layer, as_stage, parameter_shapes
+from workbench.networks.stages import Blueprint, Filters, NetworkEngine, Schedule, output_shape
 from workbench.runtime import DeviceArray, Gpu
-from workbench.runtime.placement import bring, place, real_array, reshaped
+from workbench.runtime.placement import place, real_array
+from workbench.runtime.sizes import spans
 from workbench.training import Adam, DivergenceError, Model, Optimizer, checkpoint
 from workbench.training.checkpoint import Arrays
 from workbench.training.checks import one_of, whole
-from workbench.training.loop import WEIGHT_STREAM, Job, Listener, Position, Row
+from workbench.training.loop import WEIGHT_STREAM, Job, Listener, Position, Row, heeding
 from workbench.training.model import Shapes
 
 File = str | os.PathLike[str]
 METRICS = {"softmax": "accuracy", "squared": "r2"}
 
 
-def _is_finite(array: Any) -> bool:
-    return all_finite(array) if type(array) is DeviceArray else bool(np.isfinite(array).all())
+@np.errstate(over="ignore")
+def _finite(name: str, array: Any) -> Any:
+    """The array as float32, on the device where it lies."""
+    if type(array) is DeviceArray and (checked := checked_float32(array)) is not None:
+        return checked
+    values = np.asarray(array, np.float32)
+    if not np.isfinite(values).all():
+        row = np.argwhere(~np.isfinite(values))[0, 0]
+        raise ValueError(f"row {row} of {name} is not finite in float32")
+    return values
 
 
 class Network(Model[NetworkEngine]):
@@ -165,37 +173,33 @@ class Network(Model[NetworkEngine]):
 
     def baseline(self, X: Any, labels: Any, *, validation: Any) -> Row:
         """The held-out scores of guessing from the training labels alone."""
-        return self._validator(validation, *self._examples(X, labels, self.classes)[1:])(True)
+        _, targets, classes = self._examples(X, labels, self.classes)
+        return self._validator(validation, targets, classes)(baseline=True)
 
     def _classes(self) -> pd.Series:
         return pd.Series(range(self._blueprint.outputs)) if self.classes is None else self.classes
 
-    def _finite(self, name: str, data: Any) -> Any:
-        """Contiguous float32, left on the GPU if that is where it lies."""
-        if isinstance(data, pd.DataFrame) and all(dtype.kind in "fiub" for dtype in data.dtypes):
+    def _numbers(self, name: str, data: Any) -> Any:
+        if isinstance(data, pd.DataFrame) and all(kind.kind in "fiub" for kind in {*data.dtypes}):
             data = data.to_numpy(np.float32, na_value=np.nan)  # else nullable types give objects
-        array = real_array(name, data)
-        order = place([array], self.device.name, None) if type(array) is DeviceArray else None
-        with order or nullcontext() as stream, np.errstate(over="ignore"):
-            array = bring(stream, array, np.dtype(np.float32))
-        if not _is_finite(array):
-            row = np.argwhere(~np.isfinite(np.asarray(array)))[0, 0]
-            raise ValueError(f"row {row} of {name} is not finite in float32")
+        if type(array := real_array(name, data)) is DeviceArray:
+            place([array], self.device.name, None)  # which refuses an array on another device
         return array
 
     def _images(self, X: Any) -> Any:
         """X as an engine takes it. Rows may be flat, and need no axis for a single channel."""
-        X, image = self._finite("X", X), self._blueprint.input_shape
+        X, image = self._numbers("X", X), self._blueprint.input_shape
         given, wanted = ([n for n in shape if n != 1] for shape in (X.shape[1:], image))
-        if given != wanted and X.shape[1:] != (math.prod(image),):
+        if not X.ndim or (given != wanted and X.shape[1:] != (math.prod(image),)):
             sizes = ", ".join(map(str, self._settings["input_shape"]))
             raise ValueError(f"X must have shape (rows, {sizes}), not {X.shape}")
-        return reshaped(X, (len(X), *image))
+        return X
 
     def _outputs(self, X: Any, probabilities: bool = False) -> Any:
         with self._lock:
             outputs = self._trained_engine().outputs(X, probabilities)
-        if not _is_finite(outputs):
+        if outputs is None:
+            _finite("X", X)
             raise DivergenceError("the outputs are not finite: scale X down, or use a lower lr")
         return outputs
 
@@ -209,10 +213,10 @@ class Network(Model[NetworkEngine]):
             classes = find_classes(labels, outputs) if classes is None else classes
             targets = class_numbers(labels, classes)
         else:
-            targets = np.asarray(self._finite("labels", labels))
+            targets = _finite("labels", np.asarray(self._numbers("labels", labels)))
             if math.prod(targets.shape[1:]) != outputs:
                 raise ValueError(f"labels must have shape (rows, {outputs}), not {targets.shape}")
-            targets = targets.reshape(len(targets), outputs)
+            targets = np.ascontiguousarray(targets.reshape(len(targets), outputs))
         if len(targets) != len(X):
             raise ValueError(f"X has {len(X)} rows, but there are {len(targets)} labels")
         return X, targets, classes
@@ -232,16 +236,25 @@ class Network(Model[NetworkEngine]):
         if not isinstance(validation, tuple | list) or len(validation) != 2:
             raise ValueError("validation must be a pair (X, labels)")
         X, targets, _ = self._examples(validation[0], validation[1], classes)
+        X = _finite("X", X)
         if classes is None:
             guess = trained.mean(axis=0, dtype=float)
         else:
             guess = np.log1p(np.bincount(trained, minlength=len(classes)))
-        return lambda baseline=False: self._measure(
-            np.tile(guess, (len(X), 1)) if baseline else self._outputs(X), targets
-        )
+
+        def validate(stop: threading.Event | None = None, baseline: bool = False) -> Row:
+            if baseline:
+                return self._measure(np.tile(guess, (len(X), 1)), targets)
+            parts = heeding(stop, spans(len(X), self._trained_engine().predicted_rows))
+            return self._measure(
+                np.concatenate([self._outputs(X[rows]) for rows in parts]), targets
+            )
+
+        return validate
 
     def _job(self, X: Any, labels: Any, validation: Any, one_batch: bool = False) -> Job:
         X, targets, classes = self._examples(X, labels, self.classes)
+        X = _finite("X", X)
         validate = None if validation is None else self._validator(validation, targets, classes)
         batch_size = len(X) if one_batch else min(self._settings["batch_size"], len(X))
         if self._engine is None:
@@ -264,9 +277,7 @@ class Network(Model[NetworkEngine]):
 
     def _start(self, arrays: Arrays, batch_size: int | None = None) -> None:
         """Draws any missing weights as Darknet means to, at every position. Biases are zero."""
-        arrays = dict(arrays)
-        shapes = self._blueprint.input_shape, *map(output_shape, self._blueprint.stages)
-        values = sum(map(math.prod, shapes))
+        arrays, values = dict(arrays), sum(self._blueprint.sizes)
         rows = batch_size or min(self._settings["batch_size"], 4096, MOST_VALUES // values or 1)
         check_size("a batch's layers", (rows, values))
         for layer, stage in zip(self._settings["layers"], self._blueprint.stages):

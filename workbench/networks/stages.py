@@ -50,6 +50,10 @@ class Drop(NamedTuple):
 Stage = Filters | Pool | Drop
 
 
+def output_shape(stage: Stage) -> tuple[int, int, int]:
+    return stage.shape if isinstance(stage, Drop) else stage.layer.output_shape
+
+
 class Schedule(NamedTuple):
     """A factor on each finished step, so that momentum remembers gradients, as in Darknet."""
 
@@ -98,12 +102,32 @@ class Blueprint(NamedTuple):
         layers = [stage for stage in self.stages if isinstance(stage, Filters)]
         return {name: shape for stage in layers for name, shape in stage.shapes.items()}
 
+    @property
+    def sizes(self) -> list[int]:
+        """The values of one row, in the input and after each stage."""
+        return [math.prod(shape) for shape in (self.input_shape, *map(output_shape, self.stages))]
+
+    @property
+    def learners(self) -> dict[int, Filters]:
+        """The stages that learn, by their place."""
+        return {n: s for n, s in enumerate(self.stages) if type(s) is Filters and s.trainable}
+
+    @property
+    def backward(self) -> range:
+        """The places that a gradient passes, from the last stage to the first that learns."""
+        return range(min(self.learners, default=len(self.stages)), len(self.stages))[::-1]
+
 
 class NetworkEngine(Engine, Protocol):
-    """X is (n, C, H, W), contiguous float32, on the host or on the engine's GPU."""
+    """X has an image in each row, in any shape, type and strides, on the host or on its GPU."""
+
+    predicted_rows: int  # at a time
 
     def bind(self, X: Any, targets: np.ndarray) -> None:
         """Targets are int32 class numbers for softmax, else float32 (n, outputs)."""
 
     def outputs(self, X: Any, probabilities: bool = False) -> Any:
-        """The last stage's values or their softmax, (n, outputs), with no dropout, where X lies."""
+        """The last stage's values or their softmax, (n, outputs), with no dropout, where X lies.
+
+        None if any of those, or of X's values, is not finite in float32.
+        """

@@ -11,6 +11,8 @@ from workbench.runtime.interop import CallerOrder, device_view
 from workbench.runtime.selection import select_device
 from workbench.runtime.streams import Stream
 
+_WORTH_TRANSPOSING = 1 << 14  # values; the host turns fewer in less time than a launch takes
+
 
 def real_array(name: str, data: Any, shape: tuple[int, ...] | None = None) -> Any:
     """A user's numbers as a device or NumPy array, still in their own type and strides."""
@@ -46,7 +48,18 @@ def bring(stream: Stream | None, array: Any, dtype: np.dtype) -> Any:
         return np.ascontiguousarray(array, dtype)
     if type(array) is DeviceArray:
         return stream.contiguous(array, dtype)
-    return stream.upload(array, stream.empty(array.shape, dtype))
+    result = stream.empty(array.shape, dtype)
+    if is_by_column(array) and result.nbytes < stream.gpu.memory_bytes // 32:
+        turned = stream.upload(array.T, stream.empty(array.shape[::-1], dtype))
+        strides = tuple(map(turned.stride, reversed(range(array.ndim))))
+        return stream.copy(turned.view(array.shape, strides), result)
+    return stream.upload(array, result)
+
+
+def is_by_column(array: np.ndarray) -> bool:
+    """Whether it lies as a DataFrame's values do, which NumPy is slow to put in order of rows."""
+    is_turned = array.size >= _WORTH_TRANSPOSING and array.strides[0] == array.itemsize
+    return is_turned and not array.flags.c_contiguous
 
 
 def reshaped(array: Any, shape: tuple[int, ...]) -> Any:

@@ -5,7 +5,7 @@ Everything here needs the GPU's context to be current (`with gpu:`).
 
 import math
 import threading
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +20,8 @@ from workbench.runtime.sizes import ceil_div
 if TYPE_CHECKING:
     from workbench.runtime.gpu import Gpu
 
+Sizes = tuple[int, ...]
+
 _STAGE_BYTES = 4 << 20
 _MOST_STAGES = 16
 _FLOAT32 = np.dtype(np.float32)
@@ -32,17 +34,19 @@ def c_type(dtype: np.dtype) -> str:
     return _C_TYPES.get(dtype.name, dtype.name)
 
 
-def _merge_axes(*arrays: DeviceArray) -> list[DeviceArray]:
-    """Views of arrays of one shape, with as few axes as their strides allow, but at least three."""
-    axes = [(1, (0,) * len(arrays))] * 3
-    for axis, size in enumerate(arrays[0].shape):
-        steps, (outer, outer_steps) = tuple(each.stride(axis) for each in arrays), axes[-1]
+@lru_cache(maxsize=256)
+def _merge_axes(shape: Sizes, *strides: Sizes | None) -> tuple[Sizes, ...]:
+    """The shape and each array's strides, on as few axes as those allow, but at least three."""
+    axes = [(1, (0,) * len(strides))] * 3
+    for axis, size in enumerate(shape):
+        steps = tuple(each[axis] if each else math.prod(shape[axis + 1 :]) for each in strides)
+        outer, outer_steps = axes[-1]
         if outer == 1 or outer_steps == tuple(size * step for step in steps):
             axes[-1] = outer * size, steps
         elif size != 1:
             axes.append((size, steps))
-    shape, strides = zip(*axes[min(len(axes) - 3, 2) :], strict=True)
-    return [each.view(shape, own) for each, own in zip(arrays, zip(*strides), strict=True)]
+    sizes, merged = zip(*axes[min(len(axes) - 3, 2) :], strict=True)
+    return sizes, *zip(*merged, strict=True)
 
 
 class Stream:
@@ -108,15 +112,17 @@ class Stream:
                 into.pointer, source.pointer, into.nbytes, self.native
             )
             return into
+        shape, reads, writes = _merge_axes(source.shape, source.strides, into.strides)
+        if len(shape) > 3:  # the kernel takes three axes
+            sources, targets = source.view(shape, reads), into.view(shape, writes)
+            for index in range(shape[0]):
+                self.copy(sources[index], targets[index])
+            return into
         convert = self.gpu.kernel(
             "convert.cu", "convert", SOURCE=c_type(source.dtype), TARGET=c_type(into.dtype)
         )
-        merged = _merge_axes(source, into)
-        for index in np.ndindex(merged[0].shape[:-3]):  # the kernel takes three axes
-            sides = [array[index] for array in merged]
-            layouts = [part for side in sides for part in (side, *map(side.stride, range(3)))]
-            count, sizes = sides[0].size, sides[0].shape[1:]
-            convert(self, (ceil_div(count, 256),), 256, count, *sizes, *layouts)
+        grid = (ceil_div(count := source.size, 256),)
+        convert(self, grid, 256, count, *shape[1:], source, *reads, into, *writes)
         return into
 
     def contiguous(self, array: DeviceArray, dtype: np.dtype) -> DeviceArray:

@@ -4,8 +4,8 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
@@ -24,12 +24,25 @@ EXPLOSION = 4
 WEIGHT_STREAM, EPOCH_STREAM, STEP_STREAM = range(3)
 
 ModelEngine = TypeVar("ModelEngine", bound=Engine)
+Part = TypeVar("Part")
 Row = dict[str, float]
 Listener = Callable[[Row], object]
 
 
 class DivergenceError(ArithmeticError):
     """Training exploded, or gave NaN."""
+
+
+class _Stopped(BaseException):
+    """Leaves a validation pass as Ctrl-C would."""
+
+
+def heeding(stop: threading.Event | None, parts: Iterable[Part]) -> Iterator[Part]:
+    """The parts of a validation pass. Between two of them, `stop` ends the fit."""
+    for number, part in enumerate(parts):
+        if number and stop is not None and stop.is_set():
+            raise _Stopped
+        yield part
 
 
 @dataclass(frozen=True)
@@ -39,7 +52,7 @@ class Position:
     step: int = 0  # updates made
     epoch: int = 0  # epochs finished
     lowest_loss: float | None = None  # of the very first batch and of every epoch
-    # The rest describes the unfinished epoch.
+    # The rest describes the unfinished epoch, which may lack only its validation.
     rows: int = 0
     batch: int = 0
     loss: float = 0.0
@@ -63,7 +76,7 @@ class Job:
     default_epochs: int
     chance_loss: float  # roughly the loss of a row under blind guessing
     amplifiers: dict[str, float]  # settings that multiply the gradient, to blame for divergence
-    validate: Callable[..., Row] | None  # with baseline=True, for a model that has learnt nothing
+    validate: Callable[..., Row] | None  # of `stop`; baseline=True scores an unlearnt model
     best_by: str  # the metric that keep_best maximises
 
     @property
@@ -117,14 +130,14 @@ class Loop(Generic[ModelEngine]):
             raise TypeError(f"callback must be a function, not {callback!r}")
         if not (stop is None or hasattr(stop, "is_set")):
             raise TypeError(f"stop must be a threading.Event, not {stop!r}")
-        with self._exclusive(), ExitStack() as stack:
+        with self._exclusive(), suppress(_Stopped), ExitStack() as stack:
             with self._lock:
                 job = prepare()
             if epochs is None:
                 epochs = job.default_epochs - self._position.epoch % job.default_epochs
-            if self._position.rows != job.rows or self._position.batch >= job.batches:
+            if self._position.rows != job.rows or self._position.batch > job.batches:
                 self._position = self._position.at_epoch_start()  # it stopped in other data
-            listeners = [stack.enter_context(self._keeping_best(job))] if keep_best else []
+            listeners = [stack.enter_context(self._keeping_best(job, stop))] if keep_best else []
             if live:
                 from workbench.ui.training_plots import live_curves
 
@@ -133,7 +146,6 @@ class Loop(Generic[ModelEngine]):
             if callback:
                 listeners.append(callback)
             for row in self._epochs(job, epochs, stop or threading.Event()):
-                row.update(job.validate() if job.validate else {})
                 for listener in listeners:
                     listener(dict(row))
 
@@ -150,28 +162,38 @@ class Loop(Generic[ModelEngine]):
             arrange = random.permutation if self._settings["shuffle"] else np.arange
             return arrange(job.rows).astype(np.int32), noise_key
 
+        def train_slice() -> None:
+            nonlocal begun, count
+            started, before = time.perf_counter(), self._position
+            if before.batch == 0 or not self._snapshots:
+                self._take_snapshot()
+            if begun != before.epoch:
+                engine.begin_epoch(*plan(before.epoch))
+                begun = before.epoch
+            batches = min(count, job.batches - before.batch)
+            try:
+                engine.run(before.batch, batches, before.step, optimizer)
+            except MemoryError:  # some of the updates may have been made
+                engine.collect()
+                self._go_back([*self._snapshots][-1])
+                raise
+            plan(before.epoch + 1)  # while the device works
+            loss, regularization = engine.collect()
+            seconds = time.perf_counter() - started
+            count = max(1, min(16 * count, int(batches * SLICE_SECONDS / seconds)))
+            self._advance(job, batches, loss, regularization, seconds)
+
         while self._position.epoch < last_epoch and not stop.is_set():
-            with self._lock, _uninterrupted():
-                started, before = time.perf_counter(), self._position
-                if before.batch == 0 or not self._snapshots:
-                    self._take_snapshot()
-                if begun != before.epoch:
-                    engine.begin_epoch(*plan(before.epoch))
-                    begun = before.epoch
-                batches = min(count, job.batches - before.batch)
+            if self._position.batch < job.batches:
+                with self._lock, _uninterrupted():
+                    train_slice()
+            if self._position.batch == job.batches:
                 try:
-                    engine.run(before.batch, batches, before.step, optimizer)
-                except MemoryError:  # some of the updates may have been made
-                    engine.collect()
-                    self._go_back([*self._snapshots][-1])
+                    scores = job.validate(stop) if job.validate else {}
+                except Exception:  # or the next fit would meet the same error before it could train
+                    self._end_epoch({})
                     raise
-                plan(before.epoch + 1)  # while the device works
-                loss, regularization = engine.collect()
-                seconds = time.perf_counter() - started
-                count = max(1, min(16 * count, int(batches * SLICE_SECONDS / seconds)))
-                self._advance(job, batches, loss, regularization, seconds)
-            if self._position.batch == 0:
-                yield self._history[-1]
+                yield self._end_epoch(scores)
 
     def _advance(
         self, job: Job, batches: int, loss: float, regularization: float, seconds: float
@@ -192,11 +214,17 @@ class Loop(Generic[ModelEngine]):
         if not math.isfinite(row["loss"]) or (rows == job.rows and not self._is_sound(mean, job)):
             raise self._recover(row["loss"], job)
         lowest = mean if now.lowest_loss is None else now.lowest_loss
-        if rows < job.rows:
-            self._position = replace(now, lowest_loss=lowest)
-        else:
-            self._position = Position(now.step, now.epoch + 1, min(lowest, mean))
-            self._history.append({"epoch": now.epoch + 1, **row, "seconds": now.seconds})
+        self._position = replace(now, lowest_loss=lowest if rows < job.rows else min(lowest, mean))
+
+    def _end_epoch(self, scores: Row) -> Row:
+        with self._lock, _uninterrupted():
+            now = self._position
+            losses = _losses(now.loss, now.regularization, now.rows)
+            self._position = Position(now.step, now.epoch + 1, now.lowest_loss)
+            self._history.append(
+                {"epoch": now.epoch + 1, **losses, "seconds": now.seconds} | scores
+            )
+            return self._history[-1]
 
     def _step(self, rows: int) -> Row:
         """One update on all the rows that the engine holds, outside any epoch."""
@@ -253,7 +281,7 @@ class Loop(Generic[ModelEngine]):
         )
 
     @contextmanager
-    def _keeping_best(self, job: Job) -> Iterator[Listener]:
+    def _keeping_best(self, job: Job, stop: threading.Event | None) -> Iterator[Listener]:
         """Gives a listener that notes the best epoch. However the fit ends, goes back to that."""
         if job.validate is None:
             raise ValueError("keep_best needs validation data")
@@ -268,7 +296,7 @@ class Loop(Generic[ModelEngine]):
                     best_score, best_step = row[job.best_by], self._position.step
 
         if self._position.step:
-            consider(job.validate())  # a further fit must not lose what an earlier one found
+            consider(job.validate(stop))  # a further fit must not lose what an earlier one found
         try:
             yield consider
         finally:

@@ -51,7 +51,7 @@ class TrainingPanel(Panel):
         self._settings["optimizer"] = model.optimizer or self._settings["optimizer"]
         self._earlier: list[dict[Any, Any]] = []
         self._rates = dict.fromkeys(model.history.epoch, self._settings["optimizer"].lr)
-        self._task, self._is_reset = "", False
+        self._task, self._is_reset, self._is_fitting = "", False, False
         self._notice = "The learning rate acts at once; other settings begin a new run."
 
         self.controls = make_controls(self._settings)
@@ -79,6 +79,13 @@ class TrainingPanel(Panel):
         """Trains for `epochs` more. Use `wait()` before reading the model."""
         if not (self._is_training() and self._task == "start"):
             self._ask("start")
+
+    def stop(self) -> None:
+        """Pauses, and returns at once. The batch in hand ends first, as does any compiling."""
+        with self._lock:
+            super().stop()
+            if self._is_fitting:
+                self._say("Stopping...")
 
     def step(self) -> None:
         """Trains for one epoch."""
@@ -145,6 +152,8 @@ class TrainingPanel(Panel):
             except KeyboardInterrupt:
                 self.stop()
             finally:
+                with self._lock:
+                    self._is_fitting = False
                 self._draw()
             ending = "Stopped" if self._stop.is_set() else "Finished"
             self._report("Ready" if task == "reset" else ending)
@@ -152,6 +161,7 @@ class TrainingPanel(Panel):
     def _train(self, task: str) -> None:
         state = "Training (interrupt the kernel to stop)" if self._in_foreground else "Training"
         self._report(state)
+        self._is_fitting = True
         draw, report = throttled(self._draw), throttled(self._report, delay=0)
 
         def on_epoch(row: Row) -> None:
