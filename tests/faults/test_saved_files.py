@@ -46,8 +46,19 @@ def test_a_process_killed_while_saving_leaves_the_earlier_file(method, tmp_path)
     earlier = path.read_bytes()
     child = subprocess.run([sys.executable, "-c", KILLED, NETWORK, method, path], check=False)
     assert child.returncode == -signal.SIGXFSZ
-    assert [draft.stat().st_size for draft in tmp_path.glob(".model.*/*")] == [200]
+    assert [*tmp_path.glob(".model.*/*")], "it died before it began to write"
     assert path.read_bytes() == earlier != path.with_suffix(".whole").read_bytes()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on a file's size")
+def test_a_write_that_fails_is_an_os_error_and_leaves_nothing_behind(tmp_path):
+    script = KILLED.replace("SIG_DFL", "SIG_IGN")
+    command = [sys.executable, "-c", script, NETWORK, "save", tmp_path / "model"]
+    child = subprocess.run(command, check=False, capture_output=True, text=True)
+    assert child.stderr.splitlines()[-1].startswith("OSError: cannot save to")
+    assert [file.name for file in tmp_path.iterdir()] == ["model.whole"]
+    (plain := tmp_path / "plain").touch()
+    assert (tmp_path / "model.whole").stat().st_mode == plain.stat().st_mode
 
 
 def test_a_network_of_version_1_opens_and_goes_on(device):

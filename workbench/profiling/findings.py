@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.profiling.names import base_name, short_name
-from workbench.profiling.table import Profile, busy_time, idle_gaps
+from workbench.profiling.table import Profile, busy_time, idle_gaps, span
 from workbench.profiling.table import format_time as time
 
 _PRODUCTS = "(?i)gemm|gemv|matmul|nvjet|xmma"
@@ -58,8 +58,8 @@ class _Rules:
         self.launches = self.kernels.calls.sum()
         self.events = profile.gpu_events()
         self.gaps = idle_gaps(self.events)
-        self.busy_s = busy_time(self.events)
-        self.span_s = self.busy_s + self.gaps.idle_s.sum()  # zero without timestamps
+        self.span_s = span(self.events)  # zero without timestamps
+        self.busy_s = self.span_s - self.gaps.idle_s.sum()
 
     def calls(self, pattern: str) -> pd.DataFrame:
         return self.api[self.api["name"].str.match(pattern)]

@@ -60,9 +60,12 @@ def idle_gaps(events: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame({"idle_s": idle_s, "after": by_end["name"]})[idle_s > 0]
 
 
+def span(events: pd.DataFrame) -> float:
+    return float(events.end_ns.max() - events.start_ns.min()) / 1e9 if len(events) else 0.0
+
+
 def busy_time(events: pd.DataFrame) -> float:
-    span_ns = events.end_ns.max() - events.start_ns.min() if len(events) else 0
-    return float(span_ns / 1e9 - idle_gaps(events).idle_s.sum())
+    return span(events) - float(idle_gaps(events).idle_s.sum())
 
 
 @dataclass(eq=False, repr=False)

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import save_file
 
-from workbench.files import write_atomically
+from workbench.files import replacing
 
 FORMAT = "workbench"
 VERSION = "1"
@@ -28,8 +28,11 @@ def write(path: str | os.PathLike[str], description: dict[str, Any], arrays: Arr
     text = json.dumps(description, default=_encode)
     # safetensors writes an array's memory as it lies, whatever its strides.
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-    content = save(arrays, {"format": FORMAT, "version": VERSION, "description": text})
-    write_atomically(path, [content])
+    try:
+        with replacing(path) as draft:
+            save_file(arrays, draft, {"format": FORMAT, "version": VERSION, "description": text})
+    except SafetensorError as error:  # such as a full disk
+        raise OSError(f"cannot save to {path}: {error}") from error
 
 
 def read(
