@@ -133,3 +133,8 @@ def test_synthetic_tastes_beat_popularity():
 def test_importing_the_readers_loads_no_compiler_or_downloader():
     code = "import sys, workbench.io.datasets; print({'numba', 'pooch'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_bundled_set_is_found_in_any_letter_case(monkeypatch):
+    monkeypatch.delattr(datasets, "_download")
+    assert datasets.ucr("gunpoint")[0].notes == ["GunPoint, train"]

@@ -83,3 +83,25 @@ def test_a_wrapped_matrix_is_checked_like_a_bare_one():
         wb.Interactions(np.array([[1, -1]]))  # a dislike must not count as a like
     with pytest.raises(ValueError, match="< 30"):
         wb.Interactions(sparse.csr_array(([1], [30], [0, 1]), shape=(1, 30)))
+
+
+def test_a_frame_keeps_its_ids_and_a_list_of_pairs_is_sent_to_its_reader():
+    pairs = pd.DataFrame({"userId": [1, 1, 2, 3], "item": [70, 50, 50, 90]})
+    data = wb.Interactions(pd.crosstab(pairs.userId, pairs.item), titles={90: "Up"})
+    assert pair_set(data) == {*zip(pairs.userId, pairs.item)}
+    assert wb.Popularity(data).recommend(data, users=[1]).title.tolist() == ["Up"]
+    with pytest.raises(ValueError, match="read_interactions"):
+        wb.Interactions(pairs)
+
+
+def test_later_edits_to_the_matrix_given_change_nothing():
+    matrix = sparse.csr_array(np.arange(12.0).reshape(3, 4))
+    before = pair_set(data := wb.Interactions(matrix))
+    matrix.data[::2] = 0
+    matrix.eliminate_zeros()
+    assert pair_set(data) == before
+
+
+def test_users_are_held_out_by_count(data):
+    with pytest.raises(TypeError, match="whole numbers of users"):
+        data.split_users(0.1, 0.1)

@@ -34,7 +34,8 @@ def ucr(name: str) -> tuple[SeriesSet, SeriesSet]:
     if not re.fullmatch(r"\w+", name):
         raise ValueError(f"{name!r} is not the name of a UCR set, such as 'GunPoint'")
     parts = ("TRAIN", "TEST")
-    if name in ucr_names():
+    if bundled := [known for known in ucr_names() if known.lower() == name.lower()]:
+        name = bundled[0]
         files = [resource_dir("data") / "ucr" / f"{name}_{part}.npz" for part in parts]
     else:
         files = _download(UCR_URL.format(name=name), None, [f"{name}_{part}.ts" for part in parts])

@@ -1,6 +1,8 @@
 """Who interacted with what, and the two ways of holding some of it out."""
 
+import re
 from hashlib import sha256
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,8 @@ class Interactions:
     """A users x items matrix of ones, with the id of every row and column.
 
     `matrix` is canonical CSR: float32, sorted indices, no repeats. Any positive entry of the
-    matrix given counts as one interaction. `titles`, if known, is a Series indexed by item id.
+    matrix given counts as one interaction. A DataFrame's index and columns are its ids. `titles`,
+    if known, is a Series indexed by item id.
     """
 
     def __init__(
@@ -23,13 +26,18 @@ class Interactions:
         items: ArrayLike | None = None,
         titles: pd.Series | None = None,
     ) -> None:
-        given = sparse.csr_array(matrix)
+        if isinstance(matrix, pd.DataFrame):
+            if isinstance(matrix.index, pd.RangeIndex) and any(map(_names_users, matrix.columns)):
+                raise ValueError("this table lists pairs; pass it to wb.read_interactions")
+            users = matrix.index if users is None else users
+            items = matrix.columns if items is None else items
+        given = sparse.csr_array(matrix, copy=True)  # or the caller's edits would reach into ours
         if not np.isfinite(given.data).all():
             raise ValueError("the matrix holds NaN or infinity; use 0 for no interaction")
         self.matrix = with_ones(canonical(given))
         self.users = _index(users, given.shape[0], "user")
         self.items = _index(items, given.shape[1], "item")
-        self.titles = titles
+        self.titles = None if titles is None else pd.Series(titles)
         self._times_split = 0
 
     def __repr__(self) -> str:
@@ -66,6 +74,8 @@ class Interactions:
         Held-out users are unseen in training. Of each one's items in the training catalogue, a
         fifth (rounded down) is scored and the rest is given to the model.
         """
+        if not (isinstance(n_validation, Integral) and isinstance(n_test, Integral)):
+            raise TypeError(f"give whole numbers of users, not {n_validation!r} and {n_test!r}")
         if min(n_validation, n_test) < 0 or n_validation + n_test >= len(self.users):
             raise ValueError(
                 f"cannot hold out {n_validation} + {n_test} of {len(self.users)} users "
@@ -134,8 +144,12 @@ def with_ones(matrix: sparse.csr_array) -> sparse.csr_array:
     return sparse.csr_array((ones, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
+def _names_users(column: Any) -> bool:
+    return bool(re.fullmatch(r"(user|customer|u)[ _]?(id|name)?", str(column), re.IGNORECASE))
+
+
 def _index(ids: ArrayLike | None, size: int, name: str) -> pd.Index:
-    index = pd.Index(range(size) if ids is None else ids, name=name)
+    index = pd.Index(range(size) if ids is None else ids, name=name, tupleize_cols=False)
     if len(index) != size or not index.is_unique:
         raise ValueError(f"the matrix needs {size} distinct {name} ids; got {index.nunique()}")
     return index
