@@ -268,3 +268,33 @@ def test_digits(device):
 
     assert accuracy(True) >= 0.935
     assert accuracy(False) == pytest.approx(0.924, abs=0.01)
+
+
+@pytest.mark.parametrize("reloaded", [False, True])
+def test_other_data_with_a_higher_loss_is_no_divergence(new, reloaded):
+    net = new(optimizer=wb.Adam(0.1)).fit(X, CODES, epochs=20)
+    net, other = copy.deepcopy(net) if reloaded else net, (CODES + 1) % 3
+    net.optimizer.lr = 0.01
+    losses = net.fit(X, other, epochs=2).history.loss
+    assert len(losses) == 22 and losses.iloc[-1] < losses.iloc[-2] > loop.EXPLOSION * np.log(3)
+
+
+def test_named_columns_are_matched_to_those_of_training(new, device, tmp_path):
+    frame = pd.DataFrame(X, columns=[*"abcdefghijkl"])
+    turned = frame[frame.columns[::-1]]
+    net = new().fit(frame, CODES, epochs=2, validation=(turned, CODES))
+    assert net.history.accuracy.iloc[-1] == net.score(X, CODES)
+    net.save(tmp_path / "net")
+    for model in (net, wb.load(tmp_path / "net", device), copy.deepcopy(net)):
+        for same in (turned, frame.add_prefix("x"), frame.rename(columns={"c": "z"})):
+            assert np.array_equal(model.predict_proba(same), net.predict_proba(X))
+        with pytest.raises(ValueError, match="columns 'id', 'l'"):
+            model.predict(frame.set_axis(["id", *"abcdefghijk"], axis=1))
+    assert same_parameters(net.fit(turned, CODES, epochs=1), new().fit(X, CODES, epochs=3))
+
+
+def test_bfloat16_tensors_on_the_host(new, device):
+    rows = pytest.importorskip("torch").tensor(X).bfloat16().requires_grad_()
+    plain = rows.detach().float().numpy()
+    assert np.array_equal(new().predict_proba(rows), new().predict_proba(plain))
+    assert np.array_equal(wb.cdist(rows, device=device), wb.cdist(plain, device=device))

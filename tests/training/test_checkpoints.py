@@ -1,8 +1,12 @@
 import json
 import struct
+from datetime import date
+from decimal import Decimal
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -96,3 +100,28 @@ def test_claimed_sizes_allocate_nothing(path, device):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="not a whole safetensors file"):
             wb.load(path, device=device)
+
+
+@pytest.mark.parametrize(
+    "make_id",
+    [
+        lambda n: UUID(int=n),
+        lambda n: pd.Timestamp(n, tz="Asia/Tokyo"),
+        lambda n: date.fromordinal(n + 1),
+        lambda n: Decimal(n) / 10,
+        lambda n: ("shop", n),
+        lambda n: np.int64(n) if n % 2 else str(n),
+    ],
+)
+def test_item_ids_of_many_types_come_back(make_id, new_model, data, path):
+    named = wb.Interactions(data[0].matrix, items=[*map(make_id, range(70))])
+    (model := new_model().fit(named, epochs=1)).save(path)
+    loaded = wb.load(path, model.device.name)
+    assert loaded.items.tolist() == named.items.tolist()
+    assert loaded.recommend(named)["item"].tolist() == model.recommend(named)["item"].tolist()
+
+
+def test_other_ids_are_refused_by_their_type(new_model, data, path):
+    named = wb.Interactions(data[0].matrix, items=[*map(Path, data[0].items)])
+    with pytest.raises(TypeError, match=r"item ids of type .*Path"):
+        new_model().fit(named, epochs=0).save(path)

@@ -1,6 +1,5 @@
 """The autoencoder: its settings, its defaults and its data."""
 
-import json
 import math
 import threading
 from collections.abc import Callable
@@ -8,9 +7,9 @@ from dataclasses import fields
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from scipy.sparse import csr_array, issparse
 
+from workbench.autoencoder import ids
 from workbench.autoencoder.cpu import CpuEngine
 from workbench.autoencoder.evaluation import Evaluation
 from workbench.autoencoder.ranking import Popularity, Recommender
@@ -219,6 +218,7 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
         _, beta = self._settings["sparsity"] or (0, 0)
         return Job(
             rows=users,
+            sample=(rows.matrix.indptr, rows.matrix.indices[:: rows.matrix.nnz // 1000 + 1]),
             batch_size=self._engine_batch,
             default_epochs=max(round(_scaled(48, users, 0.2)), 15),
             chance_loss=max(1, *scales.values())
@@ -301,16 +301,16 @@ class Autoencoder(Model[AutoencoderEngine], Recommender):
 
     def _export(self) -> tuple[dict[str, Any], Arrays]:
         description, arrays = super()._export()
-        if self.items is not None:  # as an array, since a file's header is limited to 100 MB
-            arrays["items"] = np.frombuffer(json.dumps(self.items.tolist()).encode(), np.uint8)
+        if self.items is not None:
+            arrays["items"] = ids.pack(self.items)
         return description, arrays
 
     @classmethod
     def _import(cls, description: dict[str, Any], arrays: Arrays, device: str | None) -> Self:
-        ids = arrays.pop("items", None)
+        packed = arrays.pop("items", None)
         model = super()._import(description, arrays, device)
-        if ids is not None:
-            model.items = pd.Index(json.loads(ids.tobytes()))
+        if packed is not None:
+            model.items = ids.unpack(packed)
             if len(model.items) != model._width or not model.items.is_unique:
                 raise ValueError(f"it must have {model._width} distinct item ids")
         return model

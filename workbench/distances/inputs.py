@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 
 from workbench.distances.metrics import Batch, Metric
 from workbench.runtime import DeviceArray
-from workbench.runtime.interop import device_view
+from workbench.runtime.interop import device_view, host_view
 
 # The kernels count series, and the samples of one series, in 32 bits.
 MOST_SERIES = 2_000_000_000
@@ -61,8 +61,6 @@ def _host_values(data: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
         return data.values, np.asarray(data.lengths, np.int32)
     if hasattr(data, "toarray"):
         raise TypeError(f"{name} is sparse; pass {name}.toarray()")
-    if hasattr(data, "detach"):  # a tensor on the host
-        return np.asarray(data.detach()), None
     if isinstance(data, np.ma.MaskedArray):
         return np.ma.filled(data.astype(np.result_type(data.dtype, np.float32)), np.nan), None
     pandas = sys.modules.get("pandas")
@@ -71,8 +69,8 @@ def _host_values(data: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
     if pandas and isinstance(data, pandas.Series) and data.dtype == object:
         data = list(data)
     if isinstance(data, list | tuple) and data:
-        return _stack([np.asarray(series) for series in data], name)
-    return np.asarray(data), None
+        return _stack([*map(host_view, data)], name)
+    return host_view(data), None
 
 
 def _frame_values(frame: Any, name: str) -> np.ndarray:

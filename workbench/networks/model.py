@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import log_softmax
 
+from workbench.io.text import sample
 from workbench.networks import darknet
 from workbench.networks.cuda_engine import CudaEngine, checked_float32
 from workbench.networks.geometry import MOST_VALUES, check_size
@@ -41,6 +42,25 @@ def _finite(name: str, array: Any) -> Any:
     return values
 
 
+def _column_names(X: Any) -> list[str] | None:
+    is_named = isinstance(X, pd.DataFrame) and X.columns.inferred_type == "string"
+    return X.columns.tolist() if is_named and X.columns.is_unique else None
+
+
+def _arranged(X: Any, columns: list[str] | None) -> Any:
+    """A DataFrame's columns in the order of training. Other names altogether go by position."""
+    if not columns or (names := _column_names(X)) in (None, columns):
+        return X
+    if sorted(names) == sorted(columns):
+        return X[columns]
+    known = set(columns)
+    if any(name != wanted and name in known for name, wanted in zip(names, columns)):
+        raise ValueError(
+            f"X differs from the training data in columns {sample(sorted(known ^ {*names}))}"
+        )
+    return X
+
+
 class Network(Model[NetworkEngine]):
     """Layers in a row. Layer n, counted from 1, owns the parameters f"W{n}" and f"b{n}".
 
@@ -53,6 +73,7 @@ class Network(Model[NetworkEngine]):
     """
 
     classes: pd.Series | None = None  # the label of each output, from the first training data
+    columns: list[str] | None = None  # the names of the inputs, if that came as a DataFrame
 
     def __init__(
         self,
@@ -188,7 +209,7 @@ class Network(Model[NetworkEngine]):
 
     def _images(self, X: Any) -> Any:
         """X as an engine takes it. Rows may be flat, and need no axis for a single channel."""
-        X, image = self._numbers("X", X), self._blueprint.input_shape
+        X, image = self._numbers("X", _arranged(X, self.columns)), self._blueprint.input_shape
         given, wanted = ([n for n in shape if n != 1] for shape in (X.shape[1:], image))
         if not X.ndim or (given != wanted and X.shape[1:] != (math.prod(image),)):
             sizes = ", ".join(map(str, self._settings["input_shape"]))
@@ -253,6 +274,8 @@ class Network(Model[NetworkEngine]):
         return validate
 
     def _job(self, X: Any, labels: Any, validation: Any, one_batch: bool = False) -> Job:
+        if self.columns is None or not self._position.step:
+            self.columns = _column_names(X)
         X, targets, classes = self._examples(X, labels, self.classes)
         X = _finite("X", X)
         validate = None if validation is None else self._validator(validation, targets, classes)
@@ -267,7 +290,8 @@ class Network(Model[NetworkEngine]):
         else:
             chance = math.log(len(classes))
         metric = METRICS[self._blueprint.loss]
-        return Job(len(X), self._engine_batch, 10, chance, {}, validate, best_by=metric)
+        some = targets, X[:: len(X) // 3 + 1]
+        return Job(len(X), some, self._engine_batch, 10, chance, {}, validate, best_by=metric)
 
     def _trained_engine(self) -> NetworkEngine:
         """The shapes need no data, so the first use of any kind draws the weights."""
@@ -304,6 +328,10 @@ class Network(Model[NetworkEngine]):
     def __reduce__(self) -> tuple[Any, ...]:
         return *super().__reduce__(), {"classes": self.classes}  # any that pickle can hold
 
+    def _export(self) -> tuple[dict[str, Any], Arrays]:
+        description, arrays = super()._export()
+        return description | {"columns": self.columns}, arrays
+
     def save(self, path: File) -> None:
         description, arrays = self._export()
         labels = {} if self.classes is None else {"classes": pack(self.classes)}
@@ -313,6 +341,7 @@ class Network(Model[NetworkEngine]):
     def _import(cls, description: dict[str, Any], arrays: Arrays, device: str | None) -> Self:
         packed = arrays.pop("classes", None)
         network = super()._import(description, arrays, device)
+        network.columns = [*map(str, description.get("columns") or ())] or None
         network.classes = None if packed is None else unpack(packed)
         if network.classes is not None and network.classes.nunique() != network._blueprint.outputs:
             raise ValueError(f"it must have {network._blueprint.outputs} distinct classes")

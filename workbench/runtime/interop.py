@@ -41,6 +41,13 @@ def device_view(array: Any) -> DeviceArray | None:
     return DeviceArray(gpu, array.data_ptr(), tuple(array.shape), dtype, array, stream, strides)
 
 
+def host_view(data: Any) -> np.ndarray:
+    """`np.asarray`, also of a tensor that needs gradients or whose type NumPy lacks."""
+    if hasattr(data, "detach"):
+        data = data.detach() if _tensor_dtype(data.dtype) is not None else data.detach().float()
+    return np.asarray(data)
+
+
 @cache
 def _tensor_dtype(dtype: object) -> np.dtype | None:
     name = str(dtype).removeprefix("torch.")

@@ -7,7 +7,7 @@ import numpy as np
 
 from workbench.runtime.arrays import DeviceArray
 from workbench.runtime.gpu import Gpu
-from workbench.runtime.interop import CallerOrder, device_view
+from workbench.runtime.interop import CallerOrder, device_view, host_view
 from workbench.runtime.selection import select_device
 from workbench.runtime.streams import Stream
 
@@ -20,7 +20,7 @@ def real_array(name: str, data: Any, shape: tuple[int, ...] | None = None) -> An
     if array is None:
         if np.ma.is_masked(data):
             raise ValueError(f"{name} has masked values; fill them first")
-        array = np.asarray(data.detach() if hasattr(data, "detach") else data)
+        array = host_view(data)
     if array.dtype.kind not in "fiub":
         kind = "None" if data is None else array.dtype
         raise TypeError(f"{name} must be an array of real numbers, not {kind}")

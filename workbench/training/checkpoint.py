@@ -43,7 +43,7 @@ def read(
     def decode(fields: dict[str, Any]) -> Any:
         if "class" not in fields:
             return fields
-        return classes[fields.pop("class")](**{name: _tuples(x) for name, x in fields.items()})
+        return classes[fields.pop("class")](**{name: as_tuples(x) for name, x in fields.items()})
 
     if (path := Path(path).expanduser()).is_dir():
         raise ValueError("it is a folder")
@@ -68,5 +68,5 @@ def _encode(value: Any) -> Any:
     return {"class": type(value).__name__, **asdict(value)}
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def as_tuples(value: Any) -> Any:
+    return tuple(map(as_tuples, value)) if isinstance(value, list) else value

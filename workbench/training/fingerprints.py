@@ -18,6 +18,7 @@ import numpy as np
 from scipy.sparse import issparse
 
 from workbench.runtime import DeviceArray
+from workbench.runtime.interop import host_view
 
 _ATOMS = {type(None), type(...), bool, int, float, complex, str}
 _CODE = ["code", "consts", "names", "varnames", "freevars", "argcount", "exceptiontable"]
@@ -66,9 +67,7 @@ def _parts(value: Any) -> Iterable[Any]:
     if issparse(value):  # it notes whether it is in order when first asked
         return value.shape, {k: v for k, v in vars(value).items() if not k.startswith("_has_")}
     if hasattr(kind, "detach") and hasattr(kind, "cpu"):  # a tensor's pickle holds an address
-        tensor = value.detach().cpu().contiguous()
-        is_foreign = str(value.dtype).startswith(("torch.bfloat", "torch.float8"))  # to NumPy
-        return str(value.dtype), np.asarray(tensor.float() if is_foreign else tensor)
+        return str(value.dtype), host_view(value.cpu().contiguous())
     if hasattr(value, "__wrapped__") and not (kind is partial or _is_own(kind.__module__)):
         return kind, value.__wrapped__, getattr(value, "__self__", None)  # a cache, or Numba
     try:

@@ -4,6 +4,7 @@ import math
 import signal
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -51,7 +52,7 @@ class Position:
 
     step: int = 0  # updates made
     epoch: int = 0  # epochs finished
-    lowest_loss: float | None = None  # of the very first batch and of every epoch
+    lowest_loss: float | None = None  # on this data: of its first batch and of every epoch
     # The rest describes the unfinished epoch, which may lack only its validation.
     rows: int = 0
     batch: int = 0
@@ -72,6 +73,7 @@ class Job:
     """What the loop needs to know about the data that a model has given to its engine."""
 
     rows: int
+    sample: tuple[Any, ...]  # small arrays that tell this data from other data
     batch_size: int
     default_epochs: int
     chance_loss: float  # roughly the loss of a row under blind guessing
@@ -92,6 +94,8 @@ class Loop(Generic[ModelEngine]):
         self._engine: ModelEngine | None = None
         self._position = Position()
         self._history: list[Row] = []
+        self._rates: dict[float, float] = {}  # by epoch, the learning rate that it ended with
+        self._data_digest: list[int] = []
         self._snapshots: dict[str, Position] = {}  # the last two epochs' starts, oldest first
         self._lock = threading.RLock()  # held while the engine is in use
         self._busy = threading.Lock()  # held for the whole of a fit
@@ -137,6 +141,10 @@ class Loop(Generic[ModelEngine]):
                 epochs = job.default_epochs - self._position.epoch % job.default_epochs
             if self._position.rows != job.rows or self._position.batch > job.batches:
                 self._position = self._position.at_epoch_start()  # it stopped in other data
+            digest = [zlib.crc32(np.ascontiguousarray(part).data) for part in job.sample]
+            if digest != self._data_digest:
+                self._data_digest = digest
+                self._forget_losses()
             listeners = [stack.enter_context(self._keeping_best(job, stop))] if keep_best else []
             if live:
                 from workbench.ui.training_plots import live_curves
@@ -221,6 +229,7 @@ class Loop(Generic[ModelEngine]):
             now = self._position
             losses = _losses(now.loss, now.regularization, now.rows)
             self._position = Position(now.step, now.epoch + 1, now.lowest_loss)
+            self._rates[now.epoch + 1] = self._settings["optimizer"].lr
             self._history.append(
                 {"epoch": now.epoch + 1, **losses, "seconds": now.seconds} | scores
             )
@@ -236,6 +245,11 @@ class Loop(Generic[ModelEngine]):
             self._position = replace(before, step=before.step + 1)
             self._snapshots.clear()
             return _losses(*engine.collect(), rows)
+
+    def _forget_losses(self) -> None:
+        """A loss on other data, or of other weights, is no measure of an explosion."""
+        self._position = replace(self._position, lowest_loss=None)
+        self._snapshots.clear()
 
     def _take_snapshot(self) -> None:
         if len(self._snapshots) == 2:

@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any, Self
 
@@ -90,8 +90,7 @@ class Model(Loop[ModelEngine], ABC):
                 self._start(values)
             else:
                 self._engine.write(values)
-            self._position = replace(self._position, lowest_loss=None)
-            self._snapshots.clear()
+            self._forget_losses()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint from which `wb.load` goes on exactly where this model stands."""

@@ -63,7 +63,10 @@ def sweep(
         warnings.warn(
             f"interrupted with {len(results)} of {len(settings)} settings done", stacklevel=2
         )
-    return pd.DataFrame([{**settings[number], **results[number]} for number in sorted(results)])
+    table = pd.DataFrame(rows := [{**settings[n], **results[n]} for n in sorted(results)])
+    for name in {name for one in settings for name in one if one[name] is None} & {*table}:
+        table[name] = pd.Series([row.get(name) for row in rows], dtype=object)  # or 3 becomes 3.0
+    return table
 
 
 def _attempt(function: Callable[..., Values], inputs: Values, setting: Values) -> Values:
