@@ -79,7 +79,7 @@ def profile_script(command: list[str], trace: Path | None) -> None:
             sys.exit(f"workbench: {error}")
         ending.callback(report)
         sys.argv, sys.path[0] = command, str(script.resolve().parent)
-        runpy.run_path(command[0], run_name="__main__")
+        runpy.run_path(str(script.absolute()), run_name="__main__")
 
 
 def print_devices() -> None:

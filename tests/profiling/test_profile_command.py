@@ -8,9 +8,10 @@ import pytest
 from workbench import cli
 
 SCRIPT = """
-import sys
+import os, sys
 from beside_the_script import timed
 
+assert os.path.isabs(__file__)
 with timed("the work"):
     print(__name__, sys.argv[1:])
 sys.exit(3)

@@ -123,6 +123,38 @@ def test_step_reset_profile_and_the_table_of_runs(model):
     assert "noise" in panel.table.value and "hidden" not in panel.table.value
 
 
+def test_the_table_has_the_settings_that_each_run_used(model):
+    panel = wb.ui.TrainingPanel(model, TRAIN)
+    panel.step()
+    first = panel.wait().controls["lr"].value
+    panel.python()
+    panel.controls["lr"].value = 0.03
+    for press in (panel.reset, panel.step):
+        press()
+        panel.wait()
+    assert panel.runs.lr.tolist() == [first, 0.03] and not panel.details.value
+    model.configure(hidden=64).fit(TRAIN, epochs=1)
+    assert panel.runs.hidden.tolist() == [32, 64] and "hidden=64" in panel.python()
+
+
+def test_a_run_does_not_depend_on_the_controls_before_it(model):
+    start = model.get_settings() | {"optimizer": wb.SGD(0.01, momentum=0.9)}
+    panel = wb.ui.TrainingPanel(model.configure(**start | {"loss": "multinomial"}), TRAIN)
+    for name, value in [("optimizer", "Adam"), ("loss", "marginal"), ("optimizer", "SGD")]:
+        panel.controls[name].value = value
+        panel.step()
+        panel.wait()
+    expected = wb.Autoencoder(**start).fit(TRAIN, epochs=1)
+    assert model.history.loss[0] == pytest.approx(expected.history.loss[0], rel=1e-5)
+
+
+def test_the_python_knows_the_rates_of_epochs_before_the_panel(model):
+    model.fit(TRAIN, epochs=1).optimizer.lr = 0.1
+    model.fit(TRAIN, epochs=2)
+    exec(wb.ui.TrainingPanel(model, TRAIN).python(), space := {"train": TRAIN})
+    assert np.array_equal(space["model"].get_parameters()["W1"], model.get_parameters()["W1"])
+
+
 @pytest.mark.parametrize("kind", ["autoencoder", "network"])
 def test_the_python_repeats_the_run(kind, model, device):
     data, change = {"train": TRAIN}, "hidden"

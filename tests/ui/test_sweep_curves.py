@@ -19,7 +19,8 @@ def test_curves_average_other_settings_and_leave_a_gap_for_failures():
 
 
 @pytest.mark.parametrize(
-    "values", [["2%", "10%"], [None, "a", 2], [[8, 4], [2]], [wb.SGD(0.1), wb.Adam(0.1)]]
+    "values",
+    [["2%", "10%"], [None, "a", 2], [0, 3, None], [[8, 4], [2]], [wb.SGD(0.1), wb.Adam(0.1)]],
 )
 def test_settings_of_any_kind_are_drawn_in_the_grids_order(values):
     results = wb.sweep(lambda a, b: {"score": values.index(a) + b}, {"a": values, "b": [0, 10]})
@@ -29,4 +30,5 @@ def test_settings_of_any_kind_are_drawn_in_the_grids_order(values):
     assert [line.get_ydata().tolist() for line in curves.lines] == scores
     assert heatmap.images[0].get_array().tolist() == scores
     for axes in (curves, heatmap):
-        assert [label.get_text() for label in axes.get_xticklabels()] == [*map(str, values)]
+        names = ["SGD lr=0.1", "Adam lr=0.1"] if hasattr(values[0], "lr") else [*map(str, values)]
+        assert [label.get_text().replace("\n", " ") for label in axes.get_xticklabels()] == names

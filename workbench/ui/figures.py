@@ -28,6 +28,10 @@ def plain(value: object) -> str:
     return (f"{value:g}" if isinstance(value, float) else str(value)).replace("$", r"\$")
 
 
+def baseline_name(metric: object) -> str:
+    return "popularity" if "@" in str(metric) else "baseline"
+
+
 def throttled(draw: Callable[..., None], delay: float = 0.5) -> Callable[..., None]:
     """Skips calls so that drawing takes a twentieth of the time, however short an epoch is."""
     due = time.perf_counter() + delay

@@ -29,17 +29,21 @@ LAYER_FIELDS: dict[str, Any] = {"filters": WIDTHS, "outputs": WIDTHS, "probabili
 LAYER_FIELDS["activation"] = ACTIVATIONS
 
 
-def make_controls(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """By setting. Those of a layer go by its number and field, as in "1.filters"."""
+def offers(settings: Mapping[str, Any]) -> dict[str, tuple[str, Any, Any]]:
+    """Each control's label, options and value. A layer's go by number and field: "1.filters"."""
     optimizer = settings["optimizer"]
     values = {**settings, **vars(optimizer), "optimizer": type(optimizer).__name__}
-    offers = {name: (*offer, values[name]) for name, offer in SETTINGS.items() if name in values}
+    found = {name: (*offer, values[name]) for name, offer in SETTINGS.items() if name in values}
     for number, layer in enumerate(settings.get("layers", [])[:-1], 1):  # labels fix the last
         for field in filter(vars(layer).__contains__, LAYER_FIELDS):
             label = f"{type(layer).__name__} {number} {field}"
-            offers[f"{number}.{field}"] = label, LAYER_FIELDS[field], getattr(layer, field)
+            found[f"{number}.{field}"] = label, LAYER_FIELDS[field], getattr(layer, field)
+    return found
+
+
+def make_controls(settings: Mapping[str, Any]) -> dict[str, Any]:
     controls = {}
-    for name, (label, options, value) in offers.items():
+    for name, (label, options, value) in offers(settings).items():
         if not isinstance(value, str):  # on release only, or a drag would restart at every notch
             traits = {"options": sorted({value, *options}), "continuous_update": False}
             controls[name] = control(widgets.SelectionSlider, label, value=value, **traits)

@@ -4,6 +4,7 @@ import atexit
 import inspect
 import threading
 from contextlib import nullcontext
+from dataclasses import replace
 from html import escape
 from typing import Any
 from weakref import WeakSet
@@ -15,7 +16,7 @@ from workbench.profiling import profile
 from workbench.training.loop import Row
 from workbench.ui.figures import throttled
 from workbench.ui.panel import Panel, control, rows_of, weakly
-from workbench.ui.training_controls import as_python, changed_settings, make_controls
+from workbench.ui.training_controls import as_python, changed_settings, make_controls, offers
 from workbench.ui.training_plots import Curves
 
 # Each button's method and icon.
@@ -47,14 +48,15 @@ class TrainingPanel(Panel):
         self.model, self._data, self._validation = model, data, validation
         names = inspect.signature(model.baseline).bind(*data, validation=validation).arguments
         self._arguments = ", ".join(list(names)[:-1])
-        self._settings = model.resolved(*data)
-        self._settings["optimizer"] = model.optimizer or self._settings["optimizer"]
+        # Every run starts from these, in which defaults that have no control still follow the rest.
+        settled = model.resolved(*data)
+        self._base = model.get_settings() | {"batch_size": settled["batch_size"]}
+        self._base["optimizer"] = replace(model.optimizer or settled["optimizer"])
         self._earlier: list[dict[Any, Any]] = []
-        self._rates = dict.fromkeys(model.history.epoch, self._settings["optimizer"].lr)
         self._task, self._is_reset, self._is_fitting = "", False, False
         self._notice = "The learning rate acts at once; other settings begin a new run."
 
-        self.controls = make_controls(self._settings)
+        self.controls = make_controls(self._base)
         self._values = {name: widget.value for name, widget in self.controls.items()}
         for name, widget in self.controls.items():
             widget.observe(weakly(self._on_change, name), "value")
@@ -102,19 +104,24 @@ class TrainingPanel(Panel):
 
     def python(self) -> str:
         """Shows and returns the code that repeats the run's finished epochs from new weights."""
-        rate = self.controls["lr"].value
-        rates = [self._rates.get(epoch, rate) for epoch in self.model.history.epoch]
-        code = as_python(type(self.model), self._settings, self._arguments, rates)
+        code = as_python(type(self.model), self.model._settings, self._arguments, self._rates())
         self.details.value = f'<pre style="white-space: pre; overflow: auto">{escape(code)}</pre>'
         return code
 
     @property
     def runs(self) -> pd.DataFrame:
-        """A row for each run: its settings, and its last epoch's scores."""
+        """A row for each run: its settings, and its last epoch's learning rate and scores."""
         last = self.model.history.tail(1).filter(["epoch", "loss", self._metric])
-        scores = last.rename(columns={"loss": "training loss"}).to_dict("records")
-        rows = self._earlier + [self._values | each for each in scores]
+        rows = [*self._earlier]
+        for scores in last.rename(columns={"loss": "training loss"}).to_dict("records"):
+            used = {name: value for name, (*_, value) in offers(self.model._settings).items()}
+            rows.append({n: used.get(n) for n in self._values} | {"lr": self._rates()[-1]} | scores)
         return pd.DataFrame(rows, pd.RangeIndex(1, len(rows) + 1, name="run"))
+
+    def _rates(self) -> list[float]:
+        """Of each finished epoch. A checkpoint keeps only the last."""
+        known, epochs = self.model._rates, self.model.history.epoch
+        return [known.get(epoch, self._base["optimizer"].lr) for epoch in epochs]
 
     def _ask(self, task: str) -> None:
         for panel in list(_panels):
@@ -144,7 +151,7 @@ class TrainingPanel(Panel):
 
     def _run(self) -> None:
         with _turn:
-            task = self._task
+            task, self.details.value = self._task, ""
             self._apply_changes()
             try:
                 if task != "reset":
@@ -165,7 +172,6 @@ class TrainingPanel(Panel):
         draw, report = throttled(self._draw), throttled(self._report, delay=0)
 
         def on_epoch(row: Row) -> None:
-            self._rates[row["epoch"]] = self.model.optimizer.lr
             report(state, row)
             draw()
 
@@ -182,9 +188,9 @@ class TrainingPanel(Panel):
             if not (changes or self._is_reset):
                 return
             values = {name: self.controls[name].value for name in self._values}
-            settings, runs = changed_settings(self._settings, values), self.runs
+            settings, runs = changed_settings(self._base, values), self.runs
             self.model.configure(**settings)
-            self._settings, self._values, self._rates, self._is_reset = settings, values, {}, False
+            self._values, self._is_reset = values, False
         if len(runs) > len(self._earlier):
             self._notice = f"{changes} changed: restarted from new weights." if changes else ""
             self._earlier = runs.to_dict("records")

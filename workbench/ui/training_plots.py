@@ -13,10 +13,11 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
+from workbench.runtime.placement import real_array
 from workbench.runtime.sizes import ceil_div
 from workbench.training.checks import whole
 from workbench.training.loop import Row
-from workbench.ui.figures import COLORS, GREY, Plot, plain, throttled
+from workbench.ui.figures import COLORS, GREY, Plot, baseline_name, plain, throttled
 
 EARLIER_RUNS = 5
 STEPS = [1, 2, 5, 10]  # between ticks
@@ -46,7 +47,7 @@ class Curves:
             axes.set_title(f"Held out ({GUESSES[metric]}: {baseline:.2f})", loc="left", y=1)
         elif baseline is not None:
             axes.axhline(baseline, color="black", linestyle="--", linewidth=1)
-            axes.set_title("Held out (dashed: popularity)", loc="left", y=1)
+            axes.set_title(f"Held out (dashed: {baseline_name(metric)})", loc="left", y=1)
             # Unseen, but it widens the axis, so that a tie is not magnified into a win.
             axes.plot([0, 0], [0.8 * baseline, 1.2 * baseline], linestyle="")
         self._runs: list[list[Any]] = []  # for each run, its line in each pane
@@ -111,19 +112,20 @@ def live_curves(history: list[Row], baselines: Row) -> Iterator[Callable[[Row], 
         draw()
 
 
-def curves(history: pd.DataFrame, metric: str | None = None, baseline: float | None = None) -> Plot:
-    """A model's `history`. `baseline` is the metric's value for `model.baseline`."""
+def curves(history: pd.DataFrame, metric: str | None = None, baseline: Any = None) -> Plot:
+    """A model's `history`. `baseline` is what `model.baseline` returns, or one score of it."""
     bookkeeping = ("epoch", "loss", "regularization", "seconds")
     metric = metric or next((column for column in history if column not in bookkeeping), None)
     if (metric or baseline is not None) and metric not in history:
         raise ValueError(f"the history has no {metric or 'metric'}: fit with validation data")
+    baseline = baseline.get(metric) if isinstance(baseline, Mapping) else baseline
     return Curves({metric: baseline} if metric else {}).show(history)
 
 
 def local_filters(weight: Any, filter: int = 0, channel: int = 0) -> Plot:
     """One filter of a 2-D local layer, drawn at each position (past 32 a side, at every nth)."""
-    if np.ndim(weight) != 6:
-        raise ValueError(f"weight must be (OH, OW, filters, channels, kh, kw): {np.shape(weight)}")
+    if (weight := real_array("weight", weight)).ndim != 6:
+        raise ValueError(f"weight must be (OH, OW, filters, channels, kh, kw): {weight.shape}")
     down, across, filters, channels, kh, kw = weight.shape
     chosen = whole("filter", filter, 0, filters - 1), whole("channel", channel, 0, channels - 1)
     skip = ceil_div(max(down, across), 32)
