@@ -23,6 +23,7 @@ def run() -> Iterator[Row]:
     X, y = wb.datasets.mnist()
     net = wb.Network((1, 28, 28), [wb.Local(8, 5, stride=2, activation="leaky"), wb.Dense(10)])
     yield from training(net, [X[:4000], y[:4000]], (X[4000:], y[4000:]))
+    yield long_validation()
     yield from heatmaps()
 
 
@@ -47,14 +48,26 @@ def training(model: Any, data: list[Any], validation: Any) -> Iterator[Row]:
     note = f"{ours / bare - 1:+.1%}, with {len(frames)} frames"
     yield Row(f"{name}: {epochs} epochs in a panel", ours, "fit", bare, note)
 
-    panel.controls["epochs"].value = 10**9
-    delays = []
-    for pause in (0.05, 0.1, 0.2):
+    yield stopping(f"{name}: Stop", panel, (0.05, 0.1, 0.2))
+
+
+def long_validation() -> Row:
+    """An epoch is one batch, so nearly all the time goes to ranking for the held-out users."""
+    train, held_out, _ = wb.datasets.synthetic_movielens().split_users(130_000, 0)
+    model = wb.Autoencoder().fit(few := train.matrix[:64], epochs=1)
+    model.recommend(few, 100)  # compiles
+    panel = wb.ui.TrainingPanel(model, few, validation=held_out)
+    return stopping("Stop while validating on 130,000 users", panel, (0.05, 0.5, 0.8, 1.1))
+
+
+def stopping(work: str, panel: Any, pauses: tuple[float, ...]) -> Row:
+    panel.controls["epochs"].value, delays = 10**9, []
+    for pause in pauses:
         panel.start()
         time.sleep(pause)
         panel.stop()
         delays.append(once(panel.wait))
-    yield Row(f"{name}: Stop", statistics.median(delays), note=f"at most {max(delays):.2f} s")
+    return Row(work, statistics.median(delays), note=f"at most {max(delays):.2f} s")
 
 
 def heatmaps() -> Iterator[Row]:

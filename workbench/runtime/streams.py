@@ -146,7 +146,7 @@ class Stream:
         return into
 
     def _is_large(self, array: DeviceArray) -> bool:
-        return array.nbytes >= 2 * _STAGE_BYTES and array.nbytes // len(array) <= _STAGE_BYTES
+        return array.nbytes >= 3 * _STAGE_BYTES and array.nbytes // len(array) <= _STAGE_BYTES
 
     def _transfer_in_stages(self, host: np.ndarray, array: DeviceArray, to_host: bool) -> None:
         """Shares a copy among the cores, each with a page-locked stage of its own.
