@@ -16,6 +16,7 @@ Gradients = tuple[DeviceArray | None, DeviceArray | None, DeviceArray | None]
 Launch = Callable[..., None]  # of a stream and the kernel's arguments
 
 _LAYOUT_THREADS, _LAYOUT_VALUES = 256, 2048  # of a block of local_layout.cu
+_WORTH_A_FORK = 4e8  # multiplications; outside a graph, fewer take less time than the host does
 
 
 def forward(
@@ -72,15 +73,19 @@ def backward(
         return dx, dweight, dbias
     packed, g = _pack(stream, plan, x, dy, y)
     multiply, splits, turns = plan.product(Weights)
-    if splits == 1:
-        multiply(stream, packed, g, plan.pitch, turns, *targets)
-    else:
-        weights, biases = (stream.empty((splits, array.size)) for array in (dweight, dbias))
-        multiply(stream, packed, g, plan.pitch, turns, weights, False, biases, False)
-        join = plan.layout("join_splits", ceil_div(dweight.size + dbias.size, _LAYOUT_THREADS // 8))
-        join(stream, splits, weights, dweight.size, biases, dbias.size, *targets)
-    if need_dx:
-        plan.product(Input).launch(stream, g, weight, plan.pitch, batch, dx, add_dx)
+    parts = [stream.empty((splits, array.size)) for array in (dweight, dbias) if splits > 1]
+    # Neither gradient needs the other, and each leaves the card idle as it starts and ends.
+    is_repaid = batch * layer.positions * layer.filters * layer.fan_in > _WORTH_A_FORK
+    with stream.fork(need_dx and (is_repaid or stream.gpu.is_recording(stream.handle))) as side:
+        if need_dx:
+            plan.product(Input).launch(stream, g, weight, plan.pitch, batch, dx, add_dx)
+        if parts:
+            multiply(side, packed, g, plan.pitch, turns, parts[0], False, parts[1], False)
+            blocks = ceil_div(dweight.size + dbias.size, _LAYOUT_THREADS // 8)
+            sums = (splits, parts[0], dweight.size, parts[1], dbias.size)
+            plan.layout("join_splits", blocks)(side, *sums, *targets)
+        else:
+            multiply(side, packed, g, plan.pitch, turns, *targets)
     return dx, dweight, dbias
 
 

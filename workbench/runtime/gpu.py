@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.runtime import compiler
 from workbench.runtime.arrays import DeviceArray
-from workbench.runtime.errors import DeviceError
+from workbench.runtime.errors import DeviceError, checked
 from workbench.runtime.streams import Stream
 
 # The shared memory that a block may use on the cards that WORKBENCH_CUDA_ARCH stands in for.
@@ -86,6 +86,9 @@ class Gpu:
     def synchronize(self) -> None:
         with self:
             self.context.synchronize()
+
+    def is_recording(self, stream_handle: int) -> bool:
+        return int(checked(self.bindings.cuStreamIsCapturing(stream_handle))) != 0
 
     def stream(self, key: Hashable) -> Stream:
         """The stream kept under this key, or with this handle. 0 is CUDA's default stream."""

@@ -153,7 +153,7 @@ class CallerOrder:
 
     def _is_recording(self) -> bool:
         """A graph needs memory that lives as long as it does, which PyTorch's allocator gives."""
-        recording = int(checked(self.gpu.bindings.cuStreamIsCapturing(self.handle))) != 0
+        recording = self.gpu.is_recording(self.handle)
         if recording and self.handle not in _pytorch_streams:
             raise ValueError("this stream is recording a graph; only torch.cuda.graph can do that")
         return recording

@@ -5,6 +5,8 @@ Everything here needs the GPU's context to be current (`with gpu:`).
 
 import math
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -78,6 +80,19 @@ class Stream:
     def wait_for(self, other: "Stream") -> None:
         if other is not self:
             self.link(earlier=other.handle, later=self.handle)
+
+    @contextmanager
+    def fork(self, wanted: bool) -> Iterator["Stream"]:
+        """A second stream, which starts from here and which this one waits for at the end.
+
+        Unless it is wanted, the work stays on this one.
+        """
+        side = self.gpu.stream(("beside", self.handle)) if wanted else self
+        side.wait_for(self)
+        try:
+            yield side
+        finally:
+            self.wait_for(side)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = _FLOAT32) -> DeviceArray:
         dtype = np.dtype(dtype)
