@@ -27,6 +27,8 @@ OTHER = [
 ]
 AWKWARD = [(5001, 7003, 301), (1_000_000, 10, 100), (300, 300, 24)]
 SEARCHES = [(10_000, 200_000, 128), (100_000, 100_000, 16)]
+WARPINGS = [(1000, 100), (1024, 128), (1000, 170), (1024, 256), (1000, 301), (512, 512)]
+WARPINGS += [(1024, 512, 51), (128, 2048)]
 
 
 def data(n: int, m: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -125,5 +127,5 @@ def run() -> Iterator[Row]:
         yield from l1_rows(*shape)
     for shape in SEARCHES:
         yield search_row(*shape)
-    for job in [(1024, 128), (1024, 256), (1000, 301), (512, 512), (1024, 512, 51), (128, 2048)]:
+    for job in WARPINGS:
         yield dtw_row(*job)

@@ -134,6 +134,7 @@ def test_every_tiling_gives_the_same_bits(gpu, monkeypatch, name, metric, length
         forget_plans()
         return found
 
+    monkeypatch.setattr(cuda, "keeps_lists", lambda *_: True)
     expected = results()
     assert_close(expected[0], distance.cdist(x, y, metric.replace("l1", "cityblock")))
     monkeypatch.setattr(cuda_plans, "choose_tiling", lambda *job: tiling)
@@ -147,6 +148,6 @@ def test_every_wavefront_gives_the_same_bits(gpu, monkeypatch, radius):
     x += [x[2].copy(), x[2] * np.float32(1e-30), x[1] * np.float32(1e-30)]
     expected = wb.cdist(x, metric="dtw", radius=radius, device="cuda")
     assert_close(expected, wb.cdist(x, metric="dtw", radius=radius, device="cpu"))
-    for choice in [(1, 8), (4, 24), (32, 4), (128, 4), (512, 4)]:
+    for choice in [(1, 8), (4, 26), (32, 4), (128, 4), (512, 4)]:
         monkeypatch.setattr(cuda, "plan_wavefront", lambda *job, choice=choice: choice)
         assert np.array_equal(wb.cdist(x, metric="dtw", radius=radius, device="cuda"), expected)

@@ -24,6 +24,7 @@ def coarse(n, length, seed=0, dtype=np.float32):
 
 @pytest.mark.filterwarnings("ignore:.*undefined")
 @pytest.mark.parametrize("options", EVERY, ids=name)
+@pytest.mark.usefixtures("each_search")
 def test_neighbours_are_the_sorted_matrix(on, options):
     X, Y = coarse(70, 6), coarse(203, 6, seed=1)
     D = on.cdist(X, Y, **options)
@@ -43,6 +44,7 @@ def test_neighbours_are_the_sorted_matrix(on, options):
         (5, 40, 4200, 7, np.float32),
     ],
 )
+@pytest.mark.usefixtures("each_search")
 def test_awkward_shapes(on, n, m, length, k, dtype):
     X, Y = coarse(n, length, dtype=dtype), coarse(m, length, seed=1, dtype=dtype)
     assert_sorts(on.knn(X, Y, k, "l1"), on.cdist(X, Y, "l1"), k)
@@ -50,6 +52,7 @@ def test_awkward_shapes(on, n, m, length, k, dtype):
 
 @pytest.mark.parametrize("side", [None, 13])
 @pytest.mark.parametrize("metric", ["l1", "dtw"])
+@pytest.mark.usefixtures("each_search")
 def test_a_set_against_itself_drops_each_row_by_index(on, cut_into_blocks, metric, side):
     X = coarse(90, 2)
     D = on.cdist(X, metric=metric)

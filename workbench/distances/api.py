@@ -86,7 +86,8 @@ def knn(
     """(distances, indices), each (n, k): the k series of Y nearest to each of X.
 
     Nearest come first, ties go to the lower index, and NaN comes last. If Y is left out, X is
-    searched and no series is its own neighbour. The matrix is never held. The rest is as in cdist.
+    searched and no series is its own neighbour. At most 512 MB of the matrix is held at a time.
+    The rest is as in cdist.
     """
     chosen = parse_metric(metric, p, radius)
     with _job(client, X, Y, chosen, normalize, dtype, device, stream, None) as job:

@@ -12,6 +12,7 @@ from workbench.distances.cuda_plans import (
     SCRATCH_BYTES,
     SEGMENT,
     dtw_cells,
+    keeps_lists,
     plan_pairwise,
     plan_wavefront,
 )
@@ -107,7 +108,8 @@ class CudaBackend:
             stream.download(lists.indices, indices)
             return
         length = x.values.stride(0)
-        if metric.kind != "dtw" and k <= WARP_LIST and length <= SEGMENT and x.size > 32:
+        can_fuse = metric.kind != "dtw" and k <= WARP_LIST and length <= SEGMENT and x.size > 32
+        if can_fuse and keeps_lists(x.size, y.size, length, k):
             self._nearest_fused(x, y, metric, Lists(best, indices), first, skip)
             return
         for rows, columns in _strips(x.size, y.size, best.dtype.itemsize):

@@ -15,6 +15,7 @@ from workbench.runtime.streams import c_type
 
 RUN, SEGMENT = 128, 4096  # the levels of a sum; see pairwise.cu
 SCRATCH_BYTES = 1 << 29
+_WIDTHS = (4, 8, 12, *range(16, 33, 2))  # of a lane's share of a DTW table
 
 
 class Tiling(NamedTuple):
@@ -132,6 +133,14 @@ def plan_pairwise(
     )
 
 
+def keeps_lists(n: int, m: int, length: int, k: int) -> bool:
+    """Whether `pairwise` should rank as it goes, in place of storing strips of the matrix.
+
+    That saves the strips' traffic, but is slow until the lists hold good neighbours.
+    """
+    return n * m > 2**27 and m > 32 * k * min(length, 100)
+
+
 def _search_walk(down: int, across: int, slots: int, start_cost: float) -> tuple[int, int]:
     """How many tiles of Y a block searches, and the step from one to the next.
 
@@ -174,9 +183,11 @@ def plan_wavefront(
         # Of a step, in cells: edges go through memory, and a whole block needs a barrier.
         overhead = 6 + (strips > 1) * 12 / lanes + (lanes > 32) * 6
         crowding = max(pairs * lanes / card, lanes / 256, 1)
-        return crowding * strips * steps * (width + overhead)
+        # Each width is a build of its own, so a rare one must gain more than the estimate's error.
+        rarity = 1.1 if width > 8 and width % 8 else 1
+        return rarity * crowding * strips * steps * (width + overhead)
 
-    widths = [width for width in (4, 8, 16, 24, 32) if width * column_bytes <= 256] or [4]
+    widths = [width for width in _WIDTHS if width * column_bytes <= 256] or [4]
     choices = [(lanes, width) for lanes in (1, 2, 4, 8, 16, 32, 128) for width in widths]
     choices += [(512, width) for width in widths if width * column_bytes <= 128]  # fewer registers
     return min(choices, key=cost)
