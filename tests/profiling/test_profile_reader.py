@@ -270,3 +270,9 @@ def test_explain_command(capsys, tmp_path):
 def test_tabs_after_a_wrapped_name_are_no_part_of_it():
     text = text_of("dsstne-movielens").replace("\n", "\t\n")
     assert not wb.parse_profile(text).to_frame()["name"].str.contains("\t").any()
+
+
+def test_decimal_commas_beside_a_whole_share():
+    header = "Time (%)\tTotal Time (ns)\tInstances\tAvg (ns)\tName\n"
+    rows = wb.parse_profile(header + "98\t2396770\t2000\t1198,4\ta\n2\t49570\t1\t49570\tb\n").rows
+    assert rows["avg_s"].tolist() == pytest.approx([1198.4e-9, 49570e-9])

@@ -83,7 +83,8 @@ class Columns:
             return "", name, 1, time, time, time, time, nan
 
         share = cells.get("share", "")
-        self._comma = "," in share or (self._comma and "." not in share)
+        comma = re.search(r",(\d\d?|\d{4,}+)$", cells.get("avg", ""))  # 1,234 may be a thousand
+        self._comma = "," in share or bool(comma) or (self._comma and "." not in share)
         percent = self._number(share)[0] if share and "share" not in self.titles else nan
         calls, unit = self._number(cells["calls"])
         if unit or calls % 1 or not 0 < calls < 1e15:
