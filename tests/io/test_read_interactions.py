@@ -87,6 +87,9 @@ def test_dsstne_lines_without_a_tab_are_reported(read):
         ("user,item\n1,2\n", {"min_rating": 3}, "no rating column"),
         ("user,item\n1,2\n3,\n", {}, "item is missing in data row 2"),
         (CSV + CSV, {}, "the header is repeated"),
+        ("user,item\na,b\n\ufeffuser,item\n", {}, "the header is repeated"),
+        (CSV + "NA,3,4,0\nNULL,3,4,0\n", {}, "'NULL', which looks like"),
+        ("user;item;count\n" + "1;2;980\n" * 60 + "1;3;1.234\n", {"min_rating": 2}, "'1.234'"),
         (CSV + "Total,80,17,0\n", {}, "'Total', which looks like a total"),
         (CSV.replace("\n7,", "\nNULL,"), {}, "'NULL', which looks like"),
         ("user,item\n1,9.78044E+12\n", {}, "rounded by a spreadsheet"),
@@ -102,3 +105,57 @@ def test_dsstne_lines_without_a_tab_are_reported(read):
 def test_bad_files_name_the_cause(read, content, options, message):
     with pytest.raises(ValueError, match=message):
         read(content, **options)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "session_id,user,item\n9,1,5\n9,100000,6\n",
+        "session,username,item\n9,1,5\n9,100000,6\n",
+        "session,artist_id,track\n1,9,5\n100000,9,6\n",
+        "user,item\n1,5\n1e+05,6\n",
+        "\ufeff1,5\n\ufeff100000,6\n",
+        '"user", "item"\n"1", "5"\n"100000", "6"\n',
+        '"user" "item"\n"1" 1 5\n"2" 100000 6\n',
+        "   1.0000000e+00   5.0000000e+00\r\n   1.0000000e+05   6.0000000e+00\r\n",
+        'user,item,review\n1,5,"A ""fine""\nfilm"\n100000,6,"Weird Al" on 12"\n',
+        '"Open title\n\nuser,item,rating\n1,5,"4"\n100000,6,"4"',
+        "1\t5:\nnobody\t\n100000\t6,1\n",
+    ],
+)
+def test_files_as_other_programs_save_them(read, content):
+    assert pairs(read(content)) == [(1, 5), (100000, 6)]
+
+
+@pytest.mark.parametrize("last", ["fine", '"Great'])
+def test_an_unclosed_quote_swallows_no_rows(read, tmp_path, last):
+    with pytest.raises(ValueError, match=r"the quote on line 2 is not closed.*quoting=3"):
+        read(f'user\titem\treview\n1\t5\t"Great\n2\t6\tfine\n3\t7\t{last}\n')
+    frame = pd.read_csv(tmp_path / "a.csv", sep="\t", quoting=3)
+    assert pairs(wb.read_interactions(frame)) == [(1, 5), (2, 6), (3, 7)]
+
+
+@pytest.mark.parametrize("form", ["spotify:track:{}", "https://shop.example/{}", "1,2,{}"])
+def test_ids_with_colons_or_commas_are_not_dsstne_lists(read, form):
+    items = [form.format(3), form.format(4)]
+    content = f"1\t{items[0]}\n2\t{items[1]}\n"
+    with pytest.raises(ValueError, match="user="):
+        read(content)
+    assert pairs(read(content, user=0, item=1)) == [(1, items[0]), (2, items[1])]
+
+
+def test_what_pandas_adds_is_not_data(read):
+    frame = pd.DataFrame([[7, 31], [7, 32], [8, 31], [9, 40]])
+    with pytest.raises(ValueError, match="numbers the rows, pass user=1, item=2"):
+        read(frame.to_csv(header=False))
+    with pytest.raises(ValueError, match='if names, user="0"'):
+        read(frame.to_csv(index=False))
+    expected = [*frame.itertuples(index=False, name=None)]
+    assert pairs(read(frame.to_csv(header=False), user=1, item=2)) == expected
+    assert pairs(read(frame.to_csv(index=False), user="0", item="1")) == expected
+    assert len(read("1,31,4\n2,32,5\n3,31,2.5\n4,40,1\n").users) == 4  # a rating each
+
+
+def test_lists_in_a_frame_are_refused():
+    with pytest.raises(ValueError, match=r"holds lists.*explode"):
+        wb.read_interactions(pd.DataFrame({"user": [1, 2], "item": [[5, 6], [7]]}))

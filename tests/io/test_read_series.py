@@ -322,7 +322,7 @@ def test_float32_only_where_no_digit_is_lost(read, number, dtype):
         ("a.csv", WIDE.replace("-1.25", "#DIV/0!"), "column 't1' holds '#DIV/0!'"),
         ("a.tsv", LABELLED["ucr.tsv"].replace("0.5", "oops"), "column 1 holds 'oops'"),
         ("a.csv", 't0;t1\n"1.234,5";2,5\n', "'1.234,5', which is not a number"),
-        ("a.csv", "t0;t1\n1.234;7\n980;2.500\n", "'1.234', which is not a number"),
+        ("a.csv", "t0;t1\n1.234;7\n980;2.500\n", "if '1.234' is over a thousand"),
         ("a.tsv", "NaN\t1.5\t2\nNaN\t2.5\t0.5\n", "column 0 holds 'NaN'"),
         ("a.npz", "PK\x03\x04", "a.npz: File is not a zip"),
         ("a.csv", "time,a\n1,2.5\n2,3.5\nTotal,6\n", "'Total', which is no time"),

@@ -24,10 +24,8 @@ class SeriesSet:
     ) -> None:
         array = np.asarray(values)
         if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "biuf":
-            raise ValueError(
-                "series must be real numbers, shaped (n, L) or (n, channels, L), and not empty; "
-                f"got {array.dtype} shaped {array.shape}"
-            )
+            rule = "series must be real numbers, shaped (n, L) or (n, channels, L), and not empty"
+            raise ValueError(f"{rule}; got {array.dtype} shaped {array.shape}")
         count, longest = len(array), array.shape[-1]
         if lengths is None:
             known = ~np.isnan(array).reshape(count, -1, longest).all(axis=1)

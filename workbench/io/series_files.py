@@ -5,7 +5,8 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, compress, islice
+from functools import partial
+from itertools import chain, dropwhile, islice, repeat
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,13 @@ from numpy.typing import DTypeLike
 
 from workbench.io import text
 from workbench.io.series import SeriesSet
-from workbench.io.series_tables import Choice, Column, role_named, to_series
+from workbench.io.series_tables import Choice, Column, Table, role_named, to_series
 
-Table = tuple[list[Column], Column | None]  # and the label, if the format has a place for it
 _BREAK = "\r"  # which no cell holds, as reading a file turns it into "\n"
+_GROUPED = re.compile(r"(?<![^\r])-?\d{1,3}(\.\d{3})+(?![^\r,])")
+# A spreadsheet saves a lone column's empty cell as a blank line. Double spacing does not match.
+_BLANK_CELL = re.compile(r"\n[-\d.].*+\n([-\d.].*+\n\n++[-\d.]|\n++[-\d.].*+\n.)")
+_POWERS = 10.0 ** np.arange(-45, 39)  # all that float32 spans
 
 
 def read_series(
@@ -31,6 +35,7 @@ def read_series(
     columns: Sequence[str | int] = (),
     header: bool | None = None,
     transpose: bool | None = None,
+    decimal: str | None = None,
     key: str | None = None,
     dtype: DTypeLike | None = None,
     quiet: bool = False,
@@ -40,20 +45,22 @@ def read_series(
     `labels`, `ids` and `time` each choose a column by name or position; None says there is none.
     `columns` lists a table's columns of values. `header` says whether a text table's first row
     holds names. `transpose` says whether time runs down the rows (in a 3-D array: whether channels
-    come last). `key` picks the array in an .npz. Values are float32 unless that loses digits;
-    `dtype` decides instead.
+    come last). With `decimal=","`, 1.234 is over a thousand. `key` picks the array in an .npz.
+    Values are float32 unless that loses digits; `dtype` decides instead.
     """
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
     choices = {"labels": labels, "ids": ids, "time": time}
     if dtype is not None and np.dtype(dtype) not in (np.float32, np.float64):
         raise ValueError(f"dtype must be float32 or float64, not {np.dtype(dtype)}")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f'decimal must be "." or ",", not {decimal!r}')
     with text.reading(path):
         if suffix in (".npy", ".npz"):
             series = _read_numpy(path, labels, ids, transpose, key)
         else:
-            table = READERS[suffix](path) if suffix in READERS else _read_delimited(path, header)
-            series = to_series(*table, choices, columns, transpose)
+            read = READERS.get(suffix, partial(_read_delimited, header=header, decimal=decimal))
+            series = to_series(read(path), choices, columns, transpose)
     if dtype is None:
         dtype = np.float32 if _fits_float32(series.values) else np.float64
     series.values = series.values.astype(dtype, copy=False)
@@ -65,34 +72,29 @@ def read_series(
 @np.errstate(all="ignore")
 def _fits_float32(values: np.ndarray) -> bool:
     """Whether every value is a float32, or is its nearest float32 written to 6 to 9 digits."""
-    for part in np.array_split(values.ravel(), values.size // 65536 + 1):
+    for part in np.array_split(values.ravel(), values.size // 16384 + 1):
         narrow = part.astype(np.float32).astype(np.float64)
         kept = (narrow == part) | np.isnan(part)
-        unit = 10 ** np.floor(np.log10(np.abs(narrow)))
-        for decimals in range(5, 9):
-            kept |= np.abs(np.round(narrow / unit, decimals) * unit / part - 1) < 1e-15
-            if kept.all():
-                break
-        else:
+        unit = _POWERS.take(np.floor(np.log10(np.abs(narrow))).astype(int) + 45, mode="clip")
+        written = (np.round(narrow / unit, decimals) * unit for decimals in range(5, 9))
+        if not any((kept := kept | (abs(value / part - 1) < 1e-15)).all() for value in written):
             return False
     return True
 
 
-def _read_delimited(path: Path, header: bool | None) -> Table:
+def _read_delimited(path: Path, header: bool | None, decimal: str | None) -> Table:
     layout = text.find_layout(path)
     header = _has_header(layout) if header is None else header
-    names: list = layout.rows[0] if header else []
-    heading = _BREAK.join(names) if header else None  # joined files repeat it
-    rows = [row.rstrip(_BREAK) for row in _rows(path, layout, header) if row != heading]
-    breaks = [row.count(_BREAK) for row in rows]  # rows may be ragged
-    width = max(breaks) + 1 if any(rows) else 0
-    if header and width == len(names) + 1:  # R writes no name above the row names
-        names = ["", *names]
-    if header and width > len(names):
-        raise ValueError(f"the header has {len(names)} names, but a row has {width} cells")
-    padded = (row + _BREAK * (width - 1 - count) for row, count in zip(rows, breaks))
-    cells = pc.split_pattern(pa.array(padded, pa.large_string()), _BREAK).flatten()
-    table = _grid_columns(names[:width] or range(width), cells, len(rows), layout.decimal)
+    if len(layout.rows[0]) == 1 and _BLANK_CELL.search(path.read_text(text.ENCODING)):
+        raise ValueError("a blank line in its one column may be a gap; write NaN, or remove it")
+    rows = _rows(path, layout, header)
+    if decimal == ",":
+        rows = (_GROUPED.sub(lambda number: number[0].replace(".", ""), row) for row in rows)
+    cells = pc.split_pattern(pa.array(rows, pa.large_string()), _BREAK)
+    table = _grid_columns(layout.rows[0] if header else [], cells, decimal or layout.decimal)
+    fractions = (column.cells for column in table if column.kind == "numbers")
+    if not decimal and (cell := layout.thousands_point(fractions, alone=layout.separator == ";")):
+        raise ValueError(f'if {cell!r} is over a thousand, pass decimal=","; if not, decimal="."')
     is_ucr = not header and path.suffix.lower() in (".tsv", ".txt", "")
     is_label = is_ucr and (table[0].kind in ("words", "dates") or not table[0].has_fractions())
     return table, table[0] if is_label else None
@@ -100,52 +102,70 @@ def _read_delimited(path: Path, header: bool | None) -> Table:
 
 def _rows(path: Path, layout: text.Layout, header: bool) -> Iterator[str]:
     """Each row's cells joined by _BREAK, as a Python object for each cell is slow and large."""
+    mark, heading = layout.separator, header and _BREAK.join(layout.rows[0])  # which may recur
     with path.open(encoding=text.ENCODING) as file:
         for line in islice(file, layout.skipped + header, None):
-            cells = [line.rstrip("\n").replace(layout.separator, _BREAK)]
-            if '"' in line or " " in line or layout.separator == "::":
-                cells = next(text.split(chain([line], file), layout.separator, strict=True))
+            cells = [line.lstrip("\ufeff").rstrip("\n").replace(mark, _BREAK)]
+            if '"' in line or (" " in line and (" " in (mark, line[0]) or f"{mark} " in line)):
+                cells = next(text.split(chain([line], file), mark, strict=True))
             is_gap = cells == [""] and line != "\n" and len(layout.rows[0]) == 1  # as in pandas
-            if (row := _BREAK.join(cells)).strip(_BREAK) or is_gap:
+            if (row := _BREAK.join(cells)) != heading and ((row := row.rstrip(_BREAK)) or is_gap):
                 yield row
 
 
-def _grid_columns(names: Sequence, cells: pa.Array, rows: int, decimal: str) -> list[Column]:
+def _grid_columns(names: list, rows: pa.Array, decimal: str) -> list[Column]:
     """Those that start with a number or a gap are converted all at once, if they can be."""
-    firsts = cells[: len(names)].to_pylist()
-    plain = np.array(
-        [decimal == "." and (c in text.GAPS or text.is_number(c)) for c in firsts], bool
-    )
-    cells = cells.take(np.arange(rows * len(names)).reshape(rows, len(names)).ravel("F"))
-    table = [Column(name, cells.slice(n * rows, rows), decimal) for n, name in enumerate(names)]
-    cells = cells.filter(plain.repeat(rows))
+    cells, starts, counts = rows.values, rows.offsets.to_numpy()[:-1], np.diff(rows.offsets)
+    present = np.arange(width := counts.max(initial=0)) < counts[:, None]  # rows may be ragged
+    if names and width == len(names) + 1:  # R writes no name above the row names
+        names = ["", *names]
+    if names and width > len(names):
+        raise ValueError(f"the header has {len(names)} names, but a row has {width} cells")
+
+    def fetch(n: int) -> np.ndarray:
+        return np.asarray(cells.take(pa.array(starts + n, mask=~present[:, n])).fill_null(""))
+
+    heads = zip(range(width), names or range(width), chain(rows[:1].flatten().tolist(), repeat("")))
+    table = [Column(name, partial(fetch, n), first, decimal) for n, name, first in heads]
+    plain = np.array([c.first in text.GAPS or text.is_number(c.first) for c in table], bool)
+    wanted = (present & plain)[present] & ~np.asarray(pc.is_in(cells, pa.array(text.GAPS)))
+    numbers = pc.if_else(wanted, cells, None)
+    if decimal == ",":  # and a point must fail
+        numbers = pc.replace_substring(pc.replace_substring(numbers, ".", "?"), ",", ".")
     with suppress(pa.ArrowInvalid):  # each column will then find its bad cell, if it is asked
-        cells = pc.if_else(pc.is_in(cells, pa.array(text.GAPS)), None, cells)
-        numbers = cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
-        if np.isnan(numbers).sum() == cells.null_count:  # Arrow has more ways to spell NaN
-            for n, column in enumerate(compress(table, plain)):
-                column.numbers = numbers[n * rows : (n + 1) * rows]
-    return table
+        numbers = numbers.cast(pa.float64())
+        if not pc.any(pc.is_nan(numbers)).as_py():  # Arrow has more ways to spell NaN
+            grid = np.full(present.shape, np.nan, order="F")
+            grid[present] = numbers
+            for n in np.flatnonzero(plain):
+                table[n].numbers = grid[:, n]
+    return [*dropwhile(lambda c: c.name == "" and not any(c.cells), table)]  # a sheet's margin
 
 
 def _has_header(layout: text.Layout) -> bool:
     first, *rest = layout.rows
     numbers = [cell for cell in first if text.is_number(cell)]
-    if not numbers or any(map(role_named, filter(None, first))):
+    others = (row for row in rest if row != first)  # "Target" is a label if it comes again
+    named = numbers and any(map(role_named, {*first}.difference([""], numbers, *others)))
+    is_whole = all(map(str.isdigit, numbers))
+    if not numbers or (named and (is_whole or len(numbers) < 3)):
         return True
     # Names may be numbers too: 0, 1, 2, years or wavelengths. They run one way, as few series do.
-    steps = np.diff(text.to_numbers(numbers, "the first row", layout.decimal))
-    is_ordered = (steps > 0).all() or (steps < 0).all()
-    has_corner = layout.starts_with_names or (rest and not first[0])  # a heading, or a bad cell
+    rows = ([*filter(text.is_number, row)] for row in layout.rows)
+    each = (np.diff(text.to_numbers(row, "a row", layout.decimal)) for row in rows)
+    is_ordered = ((steps := next(each)) > 0).all() or (steps < 0).all()
+    has_corner = named or layout.starts_with_names or (rest and not first[0])  # or a bad cell
     is_run = rest and is_ordered and (len(steps) > 1 or {*numbers} == {"0", "1"})
-    only_whole_row = all(map(str.isdigit, numbers)) and re.search("[.,]", "".join(chain(*rest)))
+    only_whole_row = is_whole and re.search("[.,]", "".join(chain(*rest)))
     if (has_corner and is_ordered) or (is_run and only_whole_row):
         return True
-    if not has_corner and not (is_run and np.allclose(steps, steps[0])):
+    turns = ({-1, 1} <= {*np.sign(below[2:])} for below in each)  # past any id and label
+    only_run = is_run and len(steps) > 5 and first[0] in numbers and np.mean([*turns]) > 0.8
+    only_zero = first == ["0"] and only_whole_row and not any(row[0].isdigit() for row in rest)
+    if not (has_corner or only_run or only_zero or (is_run and np.allclose(steps, steps[0]))):
         return False
-    raise ValueError(
-        f"the first row ({text.sample(first)}) may be names or data; pass header=True or False"
-    )
+    shown = text.sample(first)
+    raise ValueError(f"the first row ({shown}) may be names or data; pass header=True or False")
 
 
 def _read_sections(path: Path) -> tuple[str, list[tuple[str, str]]]:
@@ -201,14 +221,15 @@ def _read_arff(path: Path) -> Table:
 
 
 def _columns(names: list[str], rows: list[list]) -> list[Column]:
-    return [Column(name, np.fromiter(cells, object), ".") for name, cells in zip(names, zip(*rows))]
+    columns = zip(names, zip(*rows))
+    return [Column(name, partial(np.fromiter, c, object), c[0], ".") for name, c in columns]
 
 
 def _read_parquet(path: Path) -> Table:
     frame = pd.read_parquet(path)
     if frame.index.name is not None or not isinstance(frame.index, pd.RangeIndex):
         frame = frame.reset_index(allow_duplicates=True)
-    return [Column(str(name), cells.to_numpy()) for name, cells in frame.items()], None
+    return [Column(str(n), c.to_numpy, next(iter(c.dropna()), "")) for n, c in frame.items()], None
 
 
 def _read_numpy(

@@ -2,34 +2,42 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from pandas.api.types import is_list_like
 
 from workbench.io import text
 from workbench.io.series import SeriesSet, pad
 
 Choice = str | int | None
-# Both are matched against simplified names.
+# The first three are matched against simplified names.
 INDEX_NAMES = ("", "unnamed0", "index")  # what pandas calls an index
 ROLE_NAMES = {
     "labels": r"(class)?labels?|class(val|id)?|target|category",
     "ids": r"(series|sample|unique|item|case)?(id|name)|series|sample|" + "|".join(INDEX_NAMES),
     "time": r"(time|date|datetime|timestamp)(s|ms|sec|utc)?|t|ds|(time)?step|year|month|week|day",
 }
+ANY_ROLE = re.compile("|".join(f"(?P<{role}>{names})" for role, names in ROLE_NAMES.items()))
+TIME_LIKE = re.compile(rf"({ROLE_NAMES['time']}|zeit|elapsed)[\W_]*([(\[]\D*|_[mun]s)?", re.I)
+DATE = re.compile(
+    r"(?!(\d{1,3}\.){3}\d)\d+[-/.]\d+[-/.]\d+|\d+:\d\d|\d+ days\b"  # but no IP address
+    r"|(19|20)\d\d(-0[1-9]|-1[012]|[- ]?Q[1-4])$"
+    r"|(\d\d?[- ])?(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[- ]\d\d"
+)
+Table = tuple[list["Column"], "Column | None"]  # and the label, if the format has a place for it
 MAY_BE_LONG = "this may be a long table, a row per time step; name its columns, as ids=0, time=1"
 
 
 @dataclass(eq=False)
 class Column:
     name: str | int  # its position, if the table has no header
-    source: np.ndarray | pa.Array  # a cell is a number, text, or a whole series as a list
+    fetch: Callable[[], np.ndarray]  # lazy, as the text of most columns is never needed
+    first: object  # a cell is a number, text, or a whole series as a list
     decimal: str | None = None  # None unless the cells are a text file's
 
     def __str__(self) -> str:
@@ -37,7 +45,7 @@ class Column:
 
     @cached_property
     def cells(self) -> np.ndarray:
-        return np.asarray(self.source)
+        return self.fetch()
 
     @cached_property
     def numbers(self) -> np.ndarray:
@@ -46,9 +54,9 @@ class Column:
     @cached_property
     def kind(self) -> str:
         """lists, dates, words, whole or numbers. A word among numbers is a bad cell."""
-        if is_list_like(next((cell for cell in self.source if cell is not None), None)):
+        if is_list_like(self.first):
             return "lists"
-        if re.match(r"\d+[-/.]\d+[-/.]\d+|\d+:\d\d", str(self.source[0])):
+        if DATE.match(str(self.first)):
             return "dates"
         with suppress(ValueError):
             is_whole = not self.has_fractions() and np.isnan(self.numbers).mean() <= 0.5
@@ -75,20 +83,17 @@ class Column:
 
 
 def role_named(name: str | int) -> str | None:
-    simple = text.simplify(name)
-    usual = (role for role, names in ROLE_NAMES.items() if re.fullmatch(names, simple))
-    return next(usual, "ids" if re.search(r"([ _][iI]|[a-z]I)[dD]$", str(name)) else None)
+    if name != "T" and (usual := ANY_ROLE.fullmatch(text.simplify(name))):  # see _may_be_time
+        return usual.lastgroup
+    return "ids" if re.search(r"([ _][iI]|[a-z]I)[dD]$", str(name)) else None
 
 
 def to_series(
-    table: list[Column],
-    label: Column | None,
-    choices: dict[str, Choice],
-    chosen: Sequence[str | int],
-    transpose: bool | None,
+    found: Table, choices: text.Choices, chosen: Sequence[str | int], transpose: bool | None
 ) -> SeriesSet:
-    """`label` is where the file's format puts it. The user's choices are `read_series`'s."""
-    if not table or not len(table[0].source):
+    """The user's choices are `read_series`'s."""
+    table, label = found
+    if not table or not len(table[0].cells):
         raise ValueError("there are no data rows")
     roles, samples = _assign_roles(table, label, choices, chosen)
     if not samples:
@@ -107,16 +112,21 @@ def to_series(
         groups = _steps_of_each(ids, time)
         if labels is not None and any(len({*labels[rows]}) > 1 for rows in groups):
             raise ValueError("the label changes within a series; pass labels=None if it is a value")
+        before = table[: 0 if chosen else min(map(table.index, roles.values()))]
+        row_numbers = [c for c in before if c.kind == "whole" and (np.diff(c.numbers) > 0).all()]
+        samples = [column for column in samples if column not in row_numbers] or samples
         values, lengths = pad([[column.numbers[rows] for column in samples] for rows in groups])
         firsts = [rows[0] for rows in groups]
         labels, ids = None if labels is None else labels[firsts], ids[firsts]
         shape = "a row per time step"
     elif _runs_down(roles, samples) if transpose is None else transpose:
-        times = map(str, time.cells if time else [])
-        words = [cell for cell in times if not re.search(r"\d", cell)]
+        words = [*filter(re.compile(r"\D*").fullmatch, map(str, time.cells if time else []))]
         if words and (len(words) < len(table[0].cells) or text.TOTAL.fullmatch(words[-1])):
             raise ValueError(f"{time} holds {words[-1]!r}, which is no time")
         values = np.stack([column.numbers for column in samples])
+        if time and re.match(r"\d{4}-", str(time.first)) and time.distinct > 1:  # ISO dates sort
+            newest_first = pd.Index(time.cells, time.cells.dtype).is_monotonic_decreasing
+            values = values[:, ::-1] if newest_first else values
         labels, ids = None, np.array([column.name for column in samples])
         roles, shape = {"time": time} if time else {}, "a series per column"
     else:
@@ -131,18 +141,12 @@ def to_series(
 
 
 def _assign_roles(
-    table: list[Column],
-    label: Column | None,
-    choices: dict[str, Choice],
-    chosen: Sequence[str | int],
+    table: list[Column], label: Column | None, choices: text.Choices, chosen: Sequence[str | int]
 ) -> tuple[dict[str, Column], list[Column]]:
     """The column of each role, and the columns that look like samples."""
     names = [column.name for column in table]
-    roles = {
-        role: table[text.locate(choice, names)]
-        for role, choice in choices.items()
-        if choice not in ("auto", None)
-    }
+    given = {role: choice for role, choice in choices.items() if choice not in ("auto", None)}
+    roles = {role: table[text.locate(choice, names)] for role, choice in given.items()}
     samples = [table[text.locate(choice, names)] for choice in chosen]
     taken = {*roles.values(), *samples}
     free = [column for column in table if column not in taken]
@@ -156,13 +160,16 @@ def _assign_roles(
         shares_times = "time" in roles and roles["time"].distinct < rows
         return "ids" if column.distinct == rows or shares_times else "labels"
 
-    claim("time", next((column for column in free[:3] if column.kind == "dates"), None))
+    untagged = [c for c in free[:3] if not re.search("(?i)(id|label|class)$", str(c.name))]
+    claim("time", next((column for column in untagged if column.kind == "dates"), None))
     named = {c: role_named(c.name) for c in free if c.kind != "lists" and (c.name or c is table[0])}
     id_columns = [column for column in named if named[column] == "ids" and choices["ids"]]
     free = [column for column in free if column not in id_columns]
     for column, role in named.items():
         if role == "time" or (role == "labels" and (chosen or len(free) > 1)):
             claim(role, column)  # but a lone "target" is the values
+    if "time" not in roles and len(free) > 1 < len(table[0].cells):
+        claim("time", next((column for column in free if _may_be_time(column, table)), None))
     for column in id_columns:
         numbers_rows = text.simplify(column.name) in INDEX_NAMES and column.kind == "whole"
         if not numbers_rows or ("time" not in roles and column is id_columns[-1]):
@@ -192,7 +199,7 @@ def _assign_roles(
 
 
 def _refuse_doubts(
-    table: list[Column], roles: dict[str, Column], samples: list[Column], choices: dict[str, Choice]
+    table: list[Column], roles: dict[str, Column], samples: list[Column], choices: text.Choices
 ) -> None:
     """Where names are no guide, ids, times and labels can pass for samples."""
     nameless = all(c.name == str(n) or isinstance(c.name, int) for n, c in enumerate(samples))
@@ -201,11 +208,14 @@ def _refuse_doubts(
     if "time" not in roles and choices["time"] and (nameless or not _numbered(samples)):
         times = [c for c in table[:4] if c in samples or (c.kind == "whole" and not c.counts_up())]
         keys = [c for c in table[:4] if c.kind in ("whole", "words") and len(samples) > 1]
-        lone = nameless and roles and len(samples) == 1 and {*choices.values()} == {"auto"}
+        lone = table[0].name == 0 and roles and not samples[1:] and {*choices.values()} == {"auto"}
         if lone or any(_is_long(key, time, len(table) <= 8) for key in keys for time in times):
-            raise ValueError(f"{hint}{MAY_BE_LONG}, or pass time=None if each row is a series")
+            raise ValueError(f"{hint}{MAY_BE_LONG}, or time=0 alone; time=None if rows are series")
     if nameless and choices["labels"] == "auto" and len(samples) > 1 < len(table[0].cells):
         doubts = [c for c in (samples[0], samples[-1]) if c.kind == "whole" and c.numbers.any()]
+        for end, beside in (samples[:2], samples[:-3:-1]):  # a few fractions, such as 0.5 and 1.5
+            is_full = end.kind == "numbers" and not np.isnan(end.numbers).any()
+            doubts += [end] if is_full and 1 < end.distinct <= min(beside.distinct / 2, 10) else []
         if label := roles.get("labels"):  # as in a UCR file, unless it is like the samples
             doubts = [label] if _passes_for(label, samples[0]) else []
         if doubts:
@@ -214,7 +224,7 @@ def _refuse_doubts(
             raise ValueError(f"{hint}{doubt} may hold labels, ids or samples; pass {options}")
 
 
-def _is_long(ids: Column, time: Column, narrow: bool) -> bool:
+def _is_long(ids: Column, time: Column, narrow: bool = True) -> bool:
     """Whether the two columns tell the rows apart in a way that samples would not by chance."""
     rows, series, times = len(ids.cells), ids.distinct, time.distinct
     is_full = rows > (0.5 if narrow else 0.75) * series * times
@@ -222,6 +232,14 @@ def _is_long(ids: Column, time: Column, narrow: bool) -> bool:
     steps = pd.Series(time.numbers).groupby(ids.cells.astype(object)).diff().dropna()
     rises = (steps > 0).all() and len(steps) >= (2 if steps.nunique() == 1 else 8)
     return (is_grid and len({*zip(ids.cells, time.cells)}) == rows) or (narrow and rises)
+
+
+def _may_be_time(column: Column, table: list[Column]) -> bool:
+    """A name such as "T" or "Day (kWh)" may be a sensor's, so the cells must rise too."""
+    if not TIME_LIKE.fullmatch(str(column.name)) or column.kind not in ("whole", "numbers"):
+        return False
+    keys = (key for key in table[:4] if key.kind in ("whole", "words") and key is not column)
+    return (np.diff(column.numbers) > 0).mean() > 0.9 or any(_is_long(k, column) for k in keys)
 
 
 def _passes_for(label: Column, sample: Column) -> bool:
@@ -247,8 +265,8 @@ def _not_samples(free: list[Column], has_time: bool) -> list[Column]:
 
 def _numbered(columns: list[Column]) -> set[Column]:
     """The columns named like t0, t1, t2..., if most are."""
-    number = r"[-+]?\d[\d.]*(e[-+]\d+)?"
-    stems = {c: re.sub(number, "#", c.name.lower()) for c in columns if isinstance(c.name, str)}
+    number = re.compile(r"[-+]?\d[\d.]*(e[-+]\d+)?")
+    stems = {c: number.sub("#", c.name.lower()) for c in columns if isinstance(c.name, str)}
     commonest, count = max(Counter(stems.values()).items(), key=lambda p: p[1], default=("", 0))
     return {c for c in stems if stems[c] == commonest and count > max(1, len(columns) / 2)}
 
@@ -264,17 +282,16 @@ def _runs_down(roles: dict[str, Column], samples: list[Column]) -> bool:
     if tagged and _numbered(samples):
         return False
     if tagged or time.distinct < 0.9 * len(time.cells):  # clocks go back, so a few may repeat
-        raise ValueError(
-            f"with times in {time}, say what a series is: each column (transpose=True), "
-            "each row (transpose=False), or the rows that share a value of the column ids="
-        )
+        ways = "each column (transpose=True), each row (transpose=False), or the rows that share"
+        raise ValueError(f"with times in {time}, say what a series is: {ways} the column ids=")
     return True
 
 
 def _may_be_channels(samples: list[Column], ids: Column | None) -> bool:
     """Whether the columns are few or named like sensors, with too many rows for a series each."""
     stem, rows = re.sub(r"\d", "", str(samples[0].name)), len(samples[0].cells)
-    if role_named(stem) == "time" or (len(samples) >= 10 and (not stem or _numbered(samples))):
+    are_steps = stem != samples[0].name and role_named(stem.lower()) == "time"
+    if are_steps or (len(samples) >= 10 and (not stem or _numbered(samples))):
         return False
     if ids is None or (ids.counts_up() and text.simplify(ids.name) != "id"):  # the rows' numbers
         return rows > 2 * len(samples)
@@ -291,7 +308,7 @@ def _channels(cell: Sequence) -> list[np.ndarray]:
 def _steps_of_each(ids: np.ndarray, time: Column | None) -> list[np.ndarray]:
     """Each series' rows of a long table, in order of time."""
     steps = pd.DataFrame({"series": pd.factorize(ids)[0], "time": range(len(ids))})
-    if time and (time.kind == "dates" or re.match(r"\d{4}-", str(time.cells[0]))):
+    if time and time.kind in ("dates", "words") and time.cells.dtype.kind != "m":
         cells = time.cells.astype(str if time.cells.dtype.kind == "M" else object)
         steps["time"] = pd.to_datetime(cells, format="ISO8601", utc=True, errors="coerce")
         if steps["time"].isna().any():

@@ -7,19 +7,21 @@ import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from decimal import Decimal
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
+Choices = dict[str, str | int | None]  # the column of each role, by name or position
 ENCODING = "utf-8-sig"
 GAPS = {"", "?", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL"}
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[-+]?[iI]nf|NaN|nan|NA|\?")
-# No leading zeros: "007" is a name. The exponent is how the UCR archive writes its labels.
-PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+(e[-+]\d\d)?)?")
+# No leading zeros: "007" is a name. The exponent is how R and the UCR archive write some ids.
+PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]\d\d)?")
 TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
 ROUNDED = re.compile(r"\d([.,]\d+)?E\+[1-9]\d")  # what Excel makes of a long id
 THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([.,\s]\d{3})+")
@@ -38,12 +40,20 @@ class Layout(NamedTuple):
     @property
     def starts_with_names(self) -> bool:
         """Whether the first row has text above a column of numbers."""
-        columns = list(zip(*self.rows))
-        if any(map(is_number, self.rows[0])):
-            columns = columns[:1]  # further on, a word among numbers is more likely a bad cell
-        return any(
-            not is_number(top) and below and all(map(is_number, below)) for top, *below in columns
-        )
+        # Past the first column, a word among numbers is more likely a bad cell.
+        columns = islice(zip(*self.rows), 1 if any(map(is_number, self.rows[0])) else None)
+        tops = (top for top, *below in columns if below and all(map(is_number, below)))
+        return not all(map(is_number, tops))
+
+    def thousands_point(self, more: Iterable[Collection[str]], alone: bool = False) -> str | None:
+        """A cell like 1.234, if all points are such and, unless `alone`, mix with integers."""
+        found: list[str] = []
+        for cells in chain(zip(*self.rows[1:]), more):  # whole columns, beyond the first rows
+            pointed = [cell.strip() for cell in cells if "." in cell and is_number(cell)]
+            if "," in (self.separator, self.decimal) or not all(map(THOUSANDS.fullmatch, pointed)):
+                return None
+            found += pointed[:1] if pointed and (alone or any(map(str.isdigit, cells))) else []
+        return found[0] if found else None
 
 
 def find_layout(path: Path) -> Layout:
@@ -63,19 +73,13 @@ def find_layout(path: Path) -> Layout:
     start = next(
         number
         for number, cells in filled.items()
-        if 2 * len(cells) > width or 2 * sum(map(is_number, cells)) > len(cells)
+        if 2 * len(cells) > width
+        or 2 * sum(map(is_number, cells)) > len(cells)
+        or (width == 2 and rows[number] == ["", *cells])  # the header of an index and one column
     )
     table = [rows[number] for number in filled if number >= start]
     commas = any(DECIMAL_COMMA.fullmatch(cell) for row in table for cell in row if "," in cell)
-    commas |= separator != "," and _has_thousands_points(table)
     return Layout(separator, "," if commas else ".", start, table)
-
-
-def _has_thousands_points(rows: list[list[str]]) -> bool:
-    """Whether all points are like that of 1.234, and share a column with the likes of 980."""
-    pointed = {cell for row in rows for cell in row if "." in cell and is_number(cell)}
-    mixed = (pointed & {*cells} and any(map(str.isdigit, cells[1:])) for cells in zip(*rows))
-    return all(map(THOUSANDS.fullmatch, pointed)) and any(mixed)
 
 
 def split(lines: Iterable[str], separator: str, strict: bool = False) -> Iterator[list[str]]:
@@ -119,15 +123,18 @@ def to_numbers(cells: Collection[Any], where: str, decimal: str = ".") -> np.nda
         try:
             numbers.append(np.nan if text in GAPS else float(text.translate(swap)))
         except ValueError:
-            raise ValueError(
-                f"{where} holds {text[:40]!r}, which is not a number written like 1234{decimal}5"
-            ) from None
+            why = f"which is not a number written like 1234{decimal}5"
+            raise ValueError(f"{where} holds {text[:40]!r}, {why}") from None
     return np.array(numbers)
 
 
-def to_ids(cells: Iterable[str], where: str, labels: bool = False) -> np.ndarray:
+def to_ids(cells: Any, where: str, labels: bool = False) -> np.ndarray:
     """Distinct cells, in order of appearance, as numbers if all plainly are, else as text."""
-    texts = [unicodedata.normalize("NFC", cell.strip()) for cell in cells]
+    cells = pa.array(cells)
+    with suppress(pa.ArrowInvalid):  # most ids are integers, which need none of the checks below
+        if (whole := cells.cast(pa.int64())).cast(cells.type).equals(cells):
+            return np.array(whole)
+    texts = [unicodedata.normalize("NFC", cell.strip()) for cell in cells.tolist()]
     if any(map(str.isdigit, texts)) and (marked := next(filter(THOUSANDS.fullmatch, texts), None)):
         raise ValueError(f"{where} holds {marked!r}; export it with no thousands separator")
     words = [text for text in texts if not PLAIN_NUMBER.fullmatch(text)]
@@ -137,12 +144,10 @@ def to_ids(cells: Iterable[str], where: str, labels: bool = False) -> np.ndarray
             return np.array([int(number) for number in numbers], np.int64)
         return np.array(texts, np.float64 if labels else object)
     is_lone = len(words) == 1 < len(texts) - 1 and not re.search(r"\d", words[0])
-    is_gap = GAPS.issuperset(words) and labels
+    is_gap = GAPS.issuperset(words) and (labels or len(words) < len(texts))
     if TOTAL.fullmatch(words[-1]) or (is_lone and not labels) or is_gap:
-        raise ValueError(
-            f"{where} holds {words[-1]!r}, which looks like a total, a heading or a gap; "
-            "remove that row, or rename it"
-        )
+        why = "which looks like a total, a heading or a gap; remove that row, or rename it"
+        raise ValueError(f"{where} holds {words[-1]!r}, {why}")
     if rounded := next(filter(ROUNDED.fullmatch, words), None):
         raise ValueError(f"{where} holds {rounded!r}, rounded by a spreadsheet; export it as text")
     return np.array(texts, object)
