@@ -159,3 +159,10 @@ def test_what_pandas_adds_is_not_data(read):
 def test_lists_in_a_frame_are_refused():
     with pytest.raises(ValueError, match=r"holds lists.*explode"):
         wb.read_interactions(pd.DataFrame({"user": [1, 2], "item": [[5, 6], [7]]}))
+
+
+@pytest.mark.parametrize("mark", ", ")
+def test_libsvms_pairs_are_not_taken_for_dsstnes(mark, tmp_path):
+    (path := tmp_path / "lists.tsv").write_text(f"1\t25:3{mark}8:2.5\n2\t13:1\n3\t8:4{mark}9:1\n")
+    with pytest.raises(ValueError, match="item:value pairs"):
+        wb.read_interactions(path)

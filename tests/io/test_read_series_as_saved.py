@@ -163,3 +163,23 @@ def test_an_empty_margin_and_joined_files(read):
     table = sensors(DAYS, "date")
     check(read("".join(f",{line}\n" for line in table.to_csv().splitlines())))
     check(read("\ufeff" + table[:6].to_csv() + "\ufeff" + table[6:].to_csv()))
+
+
+def test_numbered_channels_with_no_time_column_are_asked_about(tmp_path):
+    values = np.random.default_rng(0).normal(size=(200, 14)).round(3)
+    pd.DataFrame(values).add_prefix("ch").to_csv(path := tmp_path / "eeg.csv", index=False)
+    with pytest.raises(ValueError, match="transpose=True"):
+        wb.read_series(path)
+    assert np.array_equal(wb.read_series(path, transpose=True).values, np.float32(values.T))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "0.5\t\t1.5\t\t2.25\n3.5\t\t0.25\t\t1.75\n",
+        "Ort;Jan;Feb;Mai;Gesamt\nA;0,5;1,5;2,25;4,25\nB;3,5;0,25;1,75;5,5\n",
+    ],
+)
+def test_doubled_tabs_and_a_german_total_add_no_samples(content, tmp_path):
+    (path := tmp_path / "table.txt").write_text(content)
+    assert wb.read_series(path).values.tolist() == [[0.5, 1.5, 2.25], [3.5, 0.25, 1.75]]

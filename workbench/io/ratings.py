@@ -20,9 +20,10 @@ from workbench.io.interactions import Interactions
 NAMES = {
     "user": ["user", "u", "customer", "reviewer", "visitor", "member", "session"],
     "item": ["item", "i", "movie", "product", "asin", "book", "isbn", "track", "song", "artist"],
-    "rating": ["rating", "score", "stars", "value", "weight", "count"],
+    "rating": ["rating", "stars", "score", "value", "weight", "count"],
 }
 NO_LISTS = re.compile(r"[:,] |://|\A([a-z]+:)[^,\n]*\n(\1[^,\n]*\n)+\Z")  # titles, or URIs
+VALUED = re.compile(r"[^:, ]+:[\d.]+([, ]+[^:, ]+:[\d.]+)*")  # as LIBSVM writes
 HIDDEN = '^[\ufeff ]+"(.*)"$|^\ufeff'  # a joined file's byte-order mark, or quotes behind a space
 Coded = dict[str, tuple[np.ndarray, Any]]  # each row's place among the distinct cells; -1 if empty
 
@@ -169,6 +170,8 @@ def _read_dsstne(path: Path) -> pa.Table:
     pairs = compute.extract_regex(fields.flatten(), "(?P<item>[^,]*),?(?P<rating>.*)")
     if len(pairs) == len(lists) and any(items.count(",") > 1 for items in lists):
         raise ValueError("part the items with colons; if a list is one id, pass user=0, item=1")
+    if all(map(VALUED.fullmatch, lists)) and any(items.count(":") > 1 for items in lists):
+        raise ValueError("its lists are item:value pairs; write them as item,value:item,value")
     pairs = pairs.filter(kept := compute.not_equal(pairs.field("item"), ""))
     columns = {role: pairs.field(role).dictionary_encode() for role in ("item", "rating")}
     owners = fields.value_parent_indices().filter(kept)

@@ -92,6 +92,8 @@ def _read_delimited(path: Path, header: bool | None, decimal: str | None) -> Tab
         rows = (_GROUPED.sub(lambda number: number[0].replace(".", ""), row) for row in rows)
     cells = pc.split_pattern(pa.array(rows, pa.large_string()), _BREAK)
     table = _grid_columns(layout.rows[0] if header else [], cells, decimal or layout.decimal)
+    if not (header or any(any(column.cells) for column in table[1::2])):  # doubled, to line up
+        table = table[::2]
     fractions = (column.cells for column in table if column.kind == "numbers")
     if not decimal and (cell := layout.thousands_point(fractions, alone=layout.separator == ";")):
         raise ValueError(f'if {cell!r} is over a thousand, pass decimal=","; if not, decimal="."')

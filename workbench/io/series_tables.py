@@ -24,6 +24,7 @@ ROLE_NAMES = {
 }
 ANY_ROLE = re.compile("|".join(f"(?P<{role}>{names})" for role, names in ROLE_NAMES.items()))
 TIME_LIKE = re.compile(rf"({ROLE_NAMES['time']}|zeit|elapsed)[\W_]*([(\[]\D*|_[mun]s)?", re.I)
+CHANNEL = re.compile("ch(an|annel)?|sensor|electrode|e[cem]g")
 DATE = re.compile(
     r"(?!(\d{1,3}\.){3}\d)\d+[-/.]\d+[-/.]\d+|\d+:\d\d|\d+ days\b"  # but no IP address
     r"|(19|20)\d\d(-0[1-9]|-1[012]|[- ]?Q[1-4])$"
@@ -291,7 +292,8 @@ def _may_be_channels(samples: list[Column], ids: Column | None) -> bool:
     """Whether the columns are few or named like sensors, with too many rows for a series each."""
     stem, rows = re.sub(r"\d", "", str(samples[0].name)), len(samples[0].cells)
     are_steps = stem != samples[0].name and role_named(stem.lower()) == "time"
-    if are_steps or (len(samples) >= 10 and (not stem or _numbered(samples))):
+    are_many = len(samples) >= 10 and not CHANNEL.fullmatch(text.simplify(stem))
+    if are_steps or (are_many and (not stem or _numbered(samples))):
         return False
     if ids is None or (ids.counts_up() and text.simplify(ids.name) != "id"):  # the rows' numbers
         return rows > 2 * len(samples)

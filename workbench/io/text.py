@@ -22,7 +22,7 @@ GAPS = {"", "?", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL"}
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?|[-+]?[iI]nf|NaN|nan|NA|\?")
 # No leading zeros: "007" is a name. The exponent is how R and the UCR archive write some ids.
 PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?(e[-+]\d\d)?")
-TOTAL = re.compile(r"(grand |sub)?totals?:?|sum", re.IGNORECASE)
+TOTAL = re.compile(r"(grand |sub)?total(s|e)?:?|sum|summe|somme|gesamt", re.IGNORECASE)
 ROUNDED = re.compile(r"\d([.,]\d+)?E\+[1-9]\d")  # what Excel makes of a long id
 THOUSANDS = re.compile(r"-?[1-9]\d{0,2}([.,\s]\d{3})+")
 # "1,234" might be a thousand, so it is no evidence either way.
