@@ -3,6 +3,7 @@
 import math
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from workbench.networks import local
@@ -85,6 +86,8 @@ class _LocallyConnected(torch.nn.Module):
     @torch.compiler.disable
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         weight, bias = self.weight, None if self.bias is None else self.bias.float()
+        if isinstance(x, np.ndarray):
+            raise TypeError("x must be a tensor; for NumPy arrays, use wb.local1d or wb.local2d")
         if x.shape[1:] != self.input_shape:
             raise ValueError(f"x must be a batch of {self.input_shape}, not {tuple(x.shape)}")
         if x.device != weight.device:

@@ -150,3 +150,10 @@ def test_held_out_items_that_were_given_are_pointed_out():
         wb.evaluate(wb.Popularity(given), given, given)
     with pytest.warns(UserWarning, match="4 held-out items are also given"):
         wb.evaluate(wb.Popularity(given), given, np.ones((4, 4)))
+
+
+def test_a_scorer_may_return_a_tensor_that_needs_gradients():
+    scores = pytest.importorskip("torch").arange(SEEN.shape[1]).float().requires_grad_()
+    tensors = wb.evaluate(lambda rows: scores.expand(rows.shape), TRAIN, TEST)
+    arrays = wb.evaluate(lambda rows: np.indices(rows.shape)[1], TRAIN, TEST)
+    assert tensors.equals(arrays)

@@ -175,3 +175,9 @@ def test_nothing_is_written_around_out(on, options):
         on.cdist(X, Y, out=inside, **options)
         assert_identical(inside, on.cdist(X, Y, **options))
         assert (frame == -1).sum() == frame.size - inside.size
+
+
+def test_masked_samples_are_nan_in_a_list_too(on):
+    X = np.ma.masked_equal([[1, -999], [1, 2], [4, 6]], -999)
+    for form in X, list(X):
+        assert_identical(on.pdist(form), np.float64([np.nan, np.nan, 5]))

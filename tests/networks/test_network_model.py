@@ -2,6 +2,7 @@ import copy
 import datetime
 import enum
 import pickle
+import signal
 import threading
 from decimal import Decimal
 
@@ -277,6 +278,42 @@ def test_other_data_with_a_higher_loss_is_no_divergence(new, reloaded):
     net.optimizer.lr = 0.01
     losses = net.fit(X, other, epochs=2).history.loss
     assert len(losses) == 22 and losses.iloc[-1] < losses.iloc[-2] > loop.EXPLOSION * np.log(3)
+
+
+def test_divergence_is_seen_when_every_call_brings_new_data(device):
+    net = wb.Network((12,), [wb.Dense(1)], "squared", wb.SGD(0.5), batch_size=60, device=device)
+    random = np.random.default_rng(0)
+    with pytest.raises(wb.DivergenceError, match=r"after [01] epochs"):
+        for _ in range(8):
+            net.fit(X + random.normal(0, 0.01, X.shape), X[:, 0], epochs=1)
+
+
+def test_ctrl_c_in_an_epochs_last_batch_ends_the_epoch(new, monkeypatch):
+    net = new(batch_size=60).fit(X, CODES, epochs=0)
+    collect = net._engine.collect
+    monkeypatch.setattr(net._engine, "collect", lambda: signal.raise_signal(2) or collect())
+    with pytest.raises(KeyboardInterrupt):
+        net.fit(X, CODES)
+    assert len(net.history) == 1
+
+
+def test_other_data_of_the_same_size_gets_a_whole_epoch(new):
+    net, stop = new().fit(X, CODES, epochs=0), threading.Event()
+    run = net._engine.run
+    net._engine.run = lambda *arguments: (stop.set(), run(*arguments))
+    net.fit(X, CODES, stop=stop).fit(-X, CODES, epochs=1)
+    assert net._position.step == 1 + 8
+
+
+def test_targets_go_by_name_and_a_refused_fit_names_nothing(new):
+    frame = pd.DataFrame(X, columns=[*"abcdefghijkl"])
+    net = new(2, loss="squared").fit(X, X[:, :2], epochs=1)
+    score = net.score(X, X[:, :2])
+    with pytest.raises(ValueError, match="5 labels"):
+        net.fit(frame[frame.columns[::-1]], X[:5, :2])
+    assert net.score(frame, frame[["a", "b"]]) == score
+    net.fit(frame, frame[["a", "b"]], epochs=1)
+    assert net.score(frame, frame[["b", "a"]]) == net.score(X, X[:, :2])
 
 
 def test_named_columns_are_matched_to_those_of_training(new, device, tmp_path):

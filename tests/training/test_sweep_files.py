@@ -198,6 +198,11 @@ def test_only_a_path_needs_what_can_be_saved(path):
     assert json.loads(path.read_text())["version"] == 1
 
 
+def test_results_may_have_numpys_keys(path):
+    table = wb.sweep(lambda n: {"by class": {np.int64(n): 0.5}}, {"n": [3]}, path=path)
+    assert table["by class"].tolist() == [{"3": 0.5}]
+
+
 def test_ctrl_c_returns_the_rows_that_are_done():
     def trial(n):
         if n == 3:

@@ -148,6 +148,16 @@ def test_a_run_does_not_depend_on_the_controls_before_it(model):
     assert model.history.loss[0] == pytest.approx(expected.history.loss[0], rel=1e-5)
 
 
+def test_a_loaded_models_epochs_keep_its_rate_and_data_is_counted(model, tmp_path):
+    model.fit(TRAIN, epochs=2).save(tmp_path / "model")
+    loaded = wb.load(tmp_path / "model", model.device.name)
+    loaded.optimizer.lr = 0.3
+    panel = wb.ui.TrainingPanel(loaded, TRAIN)
+    assert panel.runs.lr.tolist() == [model.optimizer.lr] and "Epochs 1 to 2" in panel.python()
+    with pytest.raises(TypeError, match="validation="):
+        wb.ui.TrainingPanel(model, TRAIN, TEST)
+
+
 def test_the_python_knows_the_rates_of_epochs_before_the_panel(model):
     model.fit(TRAIN, epochs=1).optimizer.lr = 0.1
     model.fit(TRAIN, epochs=2)

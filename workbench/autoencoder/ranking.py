@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 
 from workbench.autoencoder.rows import Rows, as_rows
 from workbench.io.interactions import with_ones
+from workbench.runtime.interop import host_view
 from workbench.runtime.topk_cpu import smallest
 from workbench.training.checks import whole
 from workbench.training.cpu import kernel
@@ -66,7 +67,7 @@ class Scorer(Recommender):
         """Dense scores for a few rows."""
         matrix = self._rows(rows).matrix
         scores = self._function(with_ones(matrix).copy())
-        scores = np.asarray(scores.toarray() if hasattr(scores, "toarray") else scores)
+        scores = host_view(scores.toarray() if hasattr(scores, "toarray") else scores)
         if scores.shape != matrix.shape:
             raise ValueError(f"expected scores of shape {matrix.shape}, not {scores.shape}")
         return scores if scores.dtype == np.float32 else scores.astype(np.float64, copy=False)

@@ -61,16 +61,20 @@ def _host_values(data: Any, name: str) -> tuple[np.ndarray, np.ndarray | None]:
         return data.values, np.asarray(data.lengths, np.int32)
     if hasattr(data, "toarray"):
         raise TypeError(f"{name} is sparse; pass {name}.toarray()")
-    if isinstance(data, np.ma.MaskedArray):
-        return np.ma.filled(data.astype(np.result_type(data.dtype, np.float32)), np.nan), None
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(data, pandas.DataFrame):
         return _frame_values(data, name), None
     if pandas and isinstance(data, pandas.Series) and data.dtype == object:
         data = list(data)
     if isinstance(data, list | tuple) and data:
-        return _stack([*map(host_view, data)], name)
-    return host_view(data), None
+        return _stack([*map(_unmasked, data)], name)
+    return _unmasked(data), None
+
+
+def _unmasked(data: Any) -> np.ndarray:
+    if isinstance(data, np.ma.MaskedArray):
+        return np.ma.filled(data.astype(np.result_type(data.dtype, np.float32)), np.nan)
+    return host_view(data)
 
 
 def _frame_values(frame: Any, name: str) -> np.ndarray:

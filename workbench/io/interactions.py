@@ -27,7 +27,8 @@ class Interactions:
         titles: pd.Series | None = None,
     ) -> None:
         if isinstance(matrix, pd.DataFrame):
-            if isinstance(matrix.index, pd.RangeIndex) and any(map(_names_users, matrix.columns)):
+            is_bare = items is None and isinstance(matrix.index, pd.RangeIndex)
+            if is_bare and any(map(_names_users, matrix.columns)):
                 raise ValueError("this table lists pairs; pass it to wb.read_interactions")
             users = matrix.index if users is None else users
             items = matrix.columns if items is None else items
@@ -145,7 +146,7 @@ def with_ones(matrix: sparse.csr_array) -> sparse.csr_array:
 
 
 def _names_users(column: Any) -> bool:
-    return bool(re.fullmatch(r"(user|customer|u)[ _]?(id|name)?", str(column), re.IGNORECASE))
+    return bool(re.fullmatch(r"(user|customer)[ _]?(id|name)?", str(column), re.IGNORECASE))
 
 
 def _index(ids: ArrayLike | None, size: int, name: str) -> pd.Index:

@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import log_softmax
 
-from workbench.io.text import sample
 from workbench.networks import darknet
+from workbench.networks.columns import arranged, column_names
 from workbench.networks.cuda_engine import CudaEngine, checked_float32
 from workbench.networks.geometry import MOST_VALUES, check_size
 from workbench.networks.labels import as_labels, class_numbers, find_classes, pack, unpack
@@ -42,25 +42,6 @@ def _finite(name: str, array: Any) -> Any:
     return values
 
 
-def _column_names(X: Any) -> list[str] | None:
-    is_named = isinstance(X, pd.DataFrame) and X.columns.inferred_type == "string"
-    return X.columns.tolist() if is_named and X.columns.is_unique else None
-
-
-def _arranged(X: Any, columns: list[str] | None) -> Any:
-    """A DataFrame's columns in the order of training. Other names altogether go by position."""
-    if not columns or (names := _column_names(X)) in (None, columns):
-        return X
-    if sorted(names) == sorted(columns):
-        return X[columns]
-    known = set(columns)
-    if any(name != wanted and name in known for name, wanted in zip(names, columns)):
-        raise ValueError(
-            f"X differs from the training data in columns {sample(sorted(known ^ {*names}))}"
-        )
-    return X
-
-
 class Network(Model[NetworkEngine]):
     """Layers in a row. Layer n, counted from 1, owns the parameters f"W{n}" and f"b{n}".
 
@@ -73,7 +54,6 @@ class Network(Model[NetworkEngine]):
     """
 
     classes: pd.Series | None = None  # the label of each output, from the first training data
-    columns: list[str] | None = None  # the names of the inputs, if that came as a DataFrame
 
     def __init__(
         self,
@@ -105,6 +85,7 @@ class Network(Model[NetworkEngine]):
             seed=seed,
             device=device,
         )
+        self._columns: dict[str, Any] = {}  # the names in X and in labels, if those were DataFrames
         is_1d, stages = len(sizes) < 3, []
         shape = image = (math.prod(sizes[:-1][:1]), math.prod(sizes[1:-1]), sizes[-1])
         for number, layer in enumerate(self._settings["layers"], 1):
@@ -201,6 +182,7 @@ class Network(Model[NetworkEngine]):
         return pd.Series(range(self._blueprint.outputs)) if self.classes is None else self.classes
 
     def _numbers(self, name: str, data: Any) -> Any:
+        data = arranged(data, self._columns.get(name))
         if isinstance(data, pd.DataFrame) and all(kind.kind in "fiub" for kind in {*data.dtypes}):
             data = data.to_numpy(np.float32, na_value=np.nan)  # else nullable types give objects
         if type(array := real_array(name, data)) is DeviceArray:
@@ -209,7 +191,7 @@ class Network(Model[NetworkEngine]):
 
     def _images(self, X: Any) -> Any:
         """X as an engine takes it. Rows may be flat, and need no axis for a single channel."""
-        X, image = self._numbers("X", _arranged(X, self.columns)), self._blueprint.input_shape
+        X, image = self._numbers("X", X), self._blueprint.input_shape
         given, wanted = ([n for n in shape if n != 1] for shape in (X.shape[1:], image))
         if not X.ndim or (given != wanted and X.shape[1:] != (math.prod(image),)):
             sizes = ", ".join(map(str, self._settings["input_shape"]))
@@ -274,11 +256,16 @@ class Network(Model[NetworkEngine]):
         return validate
 
     def _job(self, X: Any, labels: Any, validation: Any, one_batch: bool = False) -> Job:
-        if self.columns is None or not self._position.step:
-            self.columns = _column_names(X)
-        X, targets, classes = self._examples(X, labels, self.classes)
-        X = _finite("X", X)
-        validate = None if validation is None else self._validator(validation, targets, classes)
+        known, given = self._columns, {"X": X, "labels": labels}
+        named = {key: names for key, data in given.items() if (names := column_names(data))}
+        self._columns = named | known if self._position.step else named
+        try:
+            X, targets, classes = self._examples(X, labels, self.classes)
+            X = _finite("X", X)
+            validate = None if validation is None else self._validator(validation, targets, classes)
+        except BaseException:
+            self._columns = known
+            raise
         batch_size = len(X) if one_batch else min(self._settings["batch_size"], len(X))
         if self._engine is None:
             self._start({}, batch_size)
@@ -330,7 +317,7 @@ class Network(Model[NetworkEngine]):
 
     def _export(self) -> tuple[dict[str, Any], Arrays]:
         description, arrays = super()._export()
-        return description | {"columns": self.columns}, arrays
+        return description | {"columns": self._columns}, arrays
 
     def save(self, path: File) -> None:
         description, arrays = self._export()
@@ -341,7 +328,8 @@ class Network(Model[NetworkEngine]):
     def _import(cls, description: dict[str, Any], arrays: Arrays, device: str | None) -> Self:
         packed = arrays.pop("classes", None)
         network = super()._import(description, arrays, device)
-        network.columns = [*map(str, description.get("columns") or ())] or None
+        columns = dict(description.get("columns", {}))
+        network._columns = {key: [*map(str, names)] for key, names in columns.items()}
         network.classes = None if packed is None else unpack(packed)
         if network.classes is not None and network.classes.nunique() != network._blueprint.outputs:
             raise ValueError(f"it must have {network._blueprint.outputs} distinct classes")

@@ -44,7 +44,8 @@ def device_view(array: Any) -> DeviceArray | None:
 def host_view(data: Any) -> np.ndarray:
     """`np.asarray`, also of a tensor that needs gradients or whose type NumPy lacks."""
     if hasattr(data, "detach"):
-        data = data.detach() if _tensor_dtype(data.dtype) is not None else data.detach().float()
+        data = data.detach().cpu()
+        data = data.float() if _tensor_dtype(data.dtype) is None else data
     return np.asarray(data)
 
 

@@ -67,7 +67,7 @@ def _parts(value: Any) -> Iterable[Any]:
     if issparse(value):  # it notes whether it is in order when first asked
         return value.shape, {k: v for k, v in vars(value).items() if not k.startswith("_has_")}
     if hasattr(kind, "detach") and hasattr(kind, "cpu"):  # a tensor's pickle holds an address
-        return str(value.dtype), host_view(value.cpu().contiguous())
+        return str(value.dtype), host_view(value.contiguous())
     if hasattr(value, "__wrapped__") and not (kind is partial or _is_own(kind.__module__)):
         return kind, value.__wrapped__, getattr(value, "__self__", None)  # a cache, or Numba
     try:

@@ -52,7 +52,7 @@ class Position:
 
     step: int = 0  # updates made
     epoch: int = 0  # epochs finished
-    lowest_loss: float | None = None  # on this data: of its first batch and of every epoch
+    lowest_loss: float | None = None  # of the very first batch and of every epoch
     # The rest describes the unfinished epoch, which may lack only its validation.
     rows: int = 0
     batch: int = 0
@@ -96,6 +96,7 @@ class Loop(Generic[ModelEngine]):
         self._history: list[Row] = []
         self._rates: dict[float, float] = {}  # by epoch, the learning rate that it ended with
         self._data_digest: list[int] = []
+        self._has_new_data = False  # until an epoch ends on it
         self._snapshots: dict[str, Position] = {}  # the last two epochs' starts, oldest first
         self._lock = threading.RLock()  # held while the engine is in use
         self._busy = threading.Lock()  # held for the whole of a fit
@@ -139,12 +140,7 @@ class Loop(Generic[ModelEngine]):
                 job = prepare()
             if epochs is None:
                 epochs = job.default_epochs - self._position.epoch % job.default_epochs
-            if self._position.rows != job.rows or self._position.batch > job.batches:
-                self._position = self._position.at_epoch_start()  # it stopped in other data
-            digest = [zlib.crc32(np.ascontiguousarray(part).data) for part in job.sample]
-            if digest != self._data_digest:
-                self._data_digest = digest
-                self._forget_losses()
+            self._meet_data(job)
             listeners = [stack.enter_context(self._keeping_best(job, stop))] if keep_best else []
             if live:
                 from workbench.ui.training_plots import live_curves
@@ -156,6 +152,15 @@ class Loop(Generic[ModelEngine]):
             for row in self._epochs(job, epochs, stop or threading.Event()):
                 for listener in listeners:
                     listener(dict(row))
+
+    def _meet_data(self, job: Job) -> None:
+        """Starts the epoch afresh if it was stopped in other data. A loaded model cannot tell."""
+        known, now = self._data_digest, self._position
+        self._data_digest = [zlib.crc32(np.ascontiguousarray(part).data) for part in job.sample]
+        is_new = known != self._data_digest
+        self._has_new_data |= is_new
+        if (known and is_new) or now.rows != job.rows or now.batch > job.batches:
+            self._position = now.at_epoch_start()
 
     def _epochs(self, job: Job, epochs: int, stop: threading.Event) -> Iterator[Row]:
         """Trains in slices of about SLICE_SECONDS, and yields each epoch's row of the history."""
@@ -181,27 +186,32 @@ class Loop(Generic[ModelEngine]):
             batches = min(count, job.batches - before.batch)
             try:
                 engine.run(before.batch, batches, before.step, optimizer)
+                plan(before.epoch + 1)  # while the device works
+                loss, regularization = engine.collect()
+                seconds = time.perf_counter() - started
+                self._advance(job, batches, loss, regularization, seconds)
             except MemoryError:  # some of the updates may have been made
                 engine.collect()
                 self._go_back([*self._snapshots][-1])
                 raise
-            plan(before.epoch + 1)  # while the device works
-            loss, regularization = engine.collect()
-            seconds = time.perf_counter() - started
             count = max(1, min(16 * count, int(batches * SLICE_SECONDS / seconds)))
-            self._advance(job, batches, loss, regularization, seconds)
 
         while self._position.epoch < last_epoch and not stop.is_set():
-            if self._position.batch < job.batches:
-                with self._lock, _uninterrupted():
+            epoch = self._position.epoch
+            with self._lock, _uninterrupted():
+                if self._position.batch < job.batches:
                     train_slice()
-            if self._position.batch == job.batches:
+                if self._position.batch == job.batches and not job.validate:
+                    self._end_epoch({})
+            if self._position.batch == job.batches and job.validate:
                 try:
-                    scores = job.validate(stop) if job.validate else {}
+                    scores = job.validate(stop)
                 except Exception:  # or the next fit would meet the same error before it could train
                     self._end_epoch({})
                     raise
-                yield self._end_epoch(scores)
+                self._end_epoch(scores)
+            if self._position.epoch > epoch:
+                yield self._history[-1]
 
     def _advance(
         self, job: Job, batches: int, loss: float, regularization: float, seconds: float
@@ -218,22 +228,27 @@ class Loop(Generic[ModelEngine]):
         )
         rows = min(now.batch * job.batch_size, job.rows)
         mean, row = now.loss / rows, _losses(now.loss, now.regularization, rows)
-        # Rows differ so much that only a whole epoch's mean can show an explosion.
-        if not math.isfinite(row["loss"]) or (rows == job.rows and not self._is_sound(mean, job)):
+        if not math.isfinite(row["loss"]):
             raise self._recover(row["loss"], job)
         lowest = mean if now.lowest_loss is None else now.lowest_loss
-        self._position = replace(now, lowest_loss=lowest if rows < job.rows else min(lowest, mean))
+        if rows == job.rows:  # rows differ so much that only an epoch's mean can show an explosion
+            if self._is_sound(mean, job):
+                lowest = min(lowest, mean)
+            elif self._has_new_data and self._is_data_harder(mean, job):
+                lowest = mean
+            else:
+                raise self._recover(row["loss"], job)
+            self._has_new_data = False
+        self._position = replace(now, lowest_loss=lowest)
 
-    def _end_epoch(self, scores: Row) -> Row:
+    def _end_epoch(self, scores: Row) -> None:
         with self._lock, _uninterrupted():
             now = self._position
             losses = _losses(now.loss, now.regularization, now.rows)
             self._position = Position(now.step, now.epoch + 1, now.lowest_loss)
             self._rates[now.epoch + 1] = self._settings["optimizer"].lr
-            self._history.append(
-                {"epoch": now.epoch + 1, **losses, "seconds": now.seconds} | scores
-            )
-            return self._history[-1]
+            row = {"epoch": now.epoch + 1, **losses, "seconds": now.seconds}
+            self._history.append(row | scores)
 
     def _step(self, rows: int) -> Row:
         """One update on all the rows that the engine holds, outside any epoch."""
@@ -245,11 +260,6 @@ class Loop(Generic[ModelEngine]):
             self._position = replace(before, step=before.step + 1)
             self._snapshots.clear()
             return _losses(*engine.collect(), rows)
-
-    def _forget_losses(self) -> None:
-        """A loss on other data, or of other weights, is no measure of an explosion."""
-        self._position = replace(self._position, lowest_loss=None)
-        self._snapshots.clear()
 
     def _take_snapshot(self) -> None:
         if len(self._snapshots) == 2:
@@ -267,6 +277,16 @@ class Loop(Generic[ModelEngine]):
     def _is_sound(self, loss: float, job: Job) -> bool:
         lowest = self._position.lowest_loss
         return loss < (math.inf if lowest is None else EXPLOSION * max(lowest, job.chance_loss))
+
+    def _is_data_harder(self, loss: float, job: Job) -> bool:
+        """Whether weights that were good do about as badly on this data, so that none exploded."""
+        engine, batches = self._trained_engine(), min(job.batches, 16)
+        engine.snapshot("on trial")
+        engine.restore(next(iter(self._snapshots)))
+        engine.run(0, batches, self._position.step, replace(self._settings["optimizer"], lr=0))
+        earlier = engine.collect()[0] / min(batches * job.batch_size, job.rows)
+        engine.restore("on trial")
+        return loss < EXPLOSION * earlier and not self._is_sound(1.25 * earlier, job)  # for noise
 
     def _recover(self, loss: float, job: Job) -> DivergenceError:
         """Goes back to the last good epoch, and says what to change."""

@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Self
 
@@ -90,7 +90,8 @@ class Model(Loop[ModelEngine], ABC):
                 self._start(values)
             else:
                 self._engine.write(values)
-            self._forget_losses()
+            self._position = replace(self._position, lowest_loss=None)
+            self._snapshots.clear()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint from which `wb.load` goes on exactly where this model stands."""
@@ -147,6 +148,8 @@ class Model(Loop[ModelEngine], ABC):
         model._given = cls(**description["given"] | {"device": device})._given
         model._position = Position(**description["position"])
         model._history = [dict(row) for row in description["history"]]
+        if model.optimizer:  # a checkpoint keeps only the last rate
+            model._rates = {row["epoch"]: model.optimizer.lr for row in model._history}
         model._shapes = model._shapes_like(arrays)
         if missing := model._array_shapes().keys() - arrays.keys():
             raise ValueError(f"it lacks {', '.join(sorted(missing))}")

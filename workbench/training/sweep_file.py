@@ -50,12 +50,21 @@ class SweepFile:
         """Returns the result as it will be read back, so that a resumed table is the same."""
         place = {"experiment": self.experiment, "key": self.keys[number]}
         row = {"setting": str(self.settings[number]), "result": result, **place}
-        line = json.dumps(row, default=_plain)
+        line = json.dumps(_with_plain_keys(row), default=_plain)
         with self.path.open("ab") as file:
             file.write(f"\n{line}".encode())  # the break comes first, to end a torn line
             file.flush()
             os.fsync(file.fileno())
         return json.loads(line)["result"]
+
+
+def _with_plain_keys(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [*map(_with_plain_keys, value)]
+    if not isinstance(value, Mapping):
+        return value
+    keys = (key if isinstance(key, str | int | float | None) else str(key) for key in value)
+    return dict(zip(keys, map(_with_plain_keys, value.values())))
 
 
 def _plain(value: Any) -> Any:

@@ -46,12 +46,17 @@ class TrainingPanel(Panel):
     def __init__(self, model: Any, *data: Any, validation: Any = None, epochs: int = 40) -> None:
         _stop_all()
         self.model, self._data, self._validation = model, data, validation
-        names = inspect.signature(model.baseline).bind(*data, validation=validation).arguments
-        self._arguments = ", ".join(list(names)[:-1])
+        names = [*inspect.signature(model.baseline).parameters][:-1]
+        self._arguments = ", ".join(names)
+        if len(data) != len(names):
+            raise TypeError(
+                f"pass the model, {self._arguments}, and any held-out data as validation="
+            )
         # Every run starts from these, in which defaults that have no control still follow the rest.
         settled = model.resolved(*data)
         self._base = model.get_settings() | {"batch_size": settled["batch_size"]}
         self._base["optimizer"] = replace(model.optimizer or settled["optimizer"])
+        self._epochs_before = len(model.history)
         self._earlier: list[dict[Any, Any]] = []
         self._task, self._is_reset, self._is_fitting = "", False, False
         self._notice = "The learning rate acts at once; other settings begin a new run."
@@ -104,7 +109,12 @@ class TrainingPanel(Panel):
 
     def python(self) -> str:
         """Shows and returns the code that repeats the run's finished epochs from new weights."""
-        code = as_python(type(self.model), self.model._settings, self._arguments, self._rates())
+        rates = [self.model._rates[epoch] for epoch in self.model.history.epoch]
+        code = as_python(type(self.model), self.model._settings, self._arguments, rates)
+        if self._epochs_before:
+            code += (
+                f"\n# Epochs 1 to {self._epochs_before} ran before this panel, perhaps otherwise."
+            )
         self.details.value = f'<pre style="white-space: pre; overflow: auto">{escape(code)}</pre>'
         return code
 
@@ -115,13 +125,12 @@ class TrainingPanel(Panel):
         rows = [*self._earlier]
         for scores in last.rename(columns={"loss": "training loss"}).to_dict("records"):
             used = {name: value for name, (*_, value) in offers(self.model._settings).items()}
-            rows.append({n: used.get(n) for n in self._values} | {"lr": self._rates()[-1]} | scores)
+            rows.append(
+                {n: used.get(n) for n in self._values}
+                | {"lr": self.model._rates[scores["epoch"]]}
+                | scores
+            )
         return pd.DataFrame(rows, pd.RangeIndex(1, len(rows) + 1, name="run"))
-
-    def _rates(self) -> list[float]:
-        """Of each finished epoch. A checkpoint keeps only the last."""
-        known, epochs = self.model._rates, self.model.history.epoch
-        return [known.get(epoch, self._base["optimizer"].lr) for epoch in epochs]
 
     def _ask(self, task: str) -> None:
         for panel in list(_panels):
@@ -190,7 +199,7 @@ class TrainingPanel(Panel):
             values = {name: self.controls[name].value for name in self._values}
             settings, runs = changed_settings(self._base, values), self.runs
             self.model.configure(**settings)
-            self._values, self._is_reset = values, False
+            self._values, self._is_reset, self._epochs_before = values, False, 0
         if len(runs) > len(self._earlier):
             self._notice = f"{changes} changed: restarted from new weights." if changes else ""
             self._earlier = runs.to_dict("records")
