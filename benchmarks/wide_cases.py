@@ -57,6 +57,7 @@ def computing() -> list[Case]:
     return [
         *(case(f"cdist {shape}, {', '.join(each)}", 7, 700, cdist, *each) for each in matrices),
         case(f"cdist {shape}, minkowski 3, NumPy", 7, 30, cdist, "minkowski", "NumPy", "float64"),
+        case(f"cdist {shape}, euclidean, float64, into one `out`", 7, 700, cdist_in_place),
         case("cdist {} x 61, DTW, lists of unequal series", 3, 70, warping),
         *(case(f"pdist {{}} x {LENGTH}, {way}", 7, 900, pdist, way, power=2) for way in WAYS),
         *(case(f"knn {shape}, {', '.join(each)}", 7, 700, knn, *each) for each in searches),
@@ -131,6 +132,12 @@ def cdist(metric: str, way: str, dtype: str, n: int) -> Trial:
     if way != "device arrays" and metric in ("euclidean", "cosine"):  # the rest go to SciPy
         peers["scikit-learn"] = lambda: pairwise_distances(X, Y, metric)
     return Trial(lambda: wb.cdist(X, Y, metric, **options), peers, 1e-4)
+
+
+def cdist_in_place(n: int) -> Trial:
+    """With no page faults in a fresh result."""
+    X, Y = two_sets("NumPy", "float64", n)
+    return Trial(partial(wb.cdist, X, Y, out=np.empty((len(X), len(Y)))))
 
 
 def warping(n: int) -> Trial:
