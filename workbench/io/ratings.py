@@ -193,6 +193,7 @@ def _collect(
             raise ValueError(f"the {role} is missing in data row {rows.argmax() + 1:,}")
 
     (rows, users), (columns, items) = (_rank(role, coded, kept, decimal) for role in [*coded])
+    pa.default_memory_pool().release_unused()  # the matrix needs that room, and is not Arrow's
     matrix = sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), (len(users), len(items)))
     active = np.diff(matrix.indptr) >= max(min_per_user, 1)
     if not active.any():
