@@ -72,6 +72,13 @@ def test_a_network_of_version_1_opens_and_goes_on(device):
     assert losses == pytest.approx([1.17927, 1.176799, 1.182677], rel=1e-4)
 
 
+def test_a_network_of_version_1_is_described_as_it_was(tmp_path):
+    """Or a sweep that has it as an input would no longer know its saved rows."""
+    wb.load(NETWORK, "cpu").save(again := tmp_path / "model")
+    with safe_open(NETWORK, "numpy") as old, safe_open(again, "numpy") as new:
+        assert new.metadata() == old.metadata()
+
+
 def test_a_sweep_of_version_1_is_not_run_again(tmp_path):
     """The function is a built-in, since one's own is known by its Python's byte code."""
     path = shutil.copy(GOLDEN / "sweep_v1.jsonl", tmp_path)

@@ -102,6 +102,10 @@ def test_later_edits_to_the_matrix_given_change_nothing():
     assert pair_set(data) == before
 
 
+def test_parts_share_the_titles(data):
+    assert all(part.titles is data.titles for part in data.split_users(5, 5)[1])
+
+
 def test_users_are_held_out_by_count(data):
     with pytest.raises(TypeError, match="whole numbers of users"):
         data.split_users(0.1, 0.1)

@@ -38,7 +38,7 @@ class Interactions:
         self.matrix = with_ones(canonical(given))
         self.users = _index(users, given.shape[0], "user")
         self.items = _index(items, given.shape[1], "item")
-        self.titles = None if titles is None else pd.Series(titles)
+        self.titles = titles if isinstance(titles, pd.Series | None) else pd.Series(titles)
         self._times_split = 0
 
     def __repr__(self) -> str:

@@ -317,7 +317,8 @@ class Network(Model[NetworkEngine]):
 
     def _export(self) -> tuple[dict[str, Any], Arrays]:
         description, arrays = super()._export()
-        return description | {"columns": self._columns}, arrays
+        # Left out when empty, since a sweep knows its saved rows by the description of its inputs.
+        return description | ({"columns": self._columns} if self._columns else {}), arrays
 
     def save(self, path: File) -> None:
         description, arrays = self._export()
