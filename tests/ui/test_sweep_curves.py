@@ -1,3 +1,5 @@
+from dataclasses import make_dataclass
+
 import numpy as np
 import pytest
 
@@ -32,3 +34,11 @@ def test_settings_of_any_kind_are_drawn_in_the_grids_order(values):
     for axes in (curves, heatmap):
         names = ["SGD lr=0.1", "Adam lr=0.1"] if hasattr(values[0], "lr") else [*map(str, values)]
         assert [label.get_text().replace("\n", " ") for label in axes.get_xticklabels()] == names
+
+
+@pytest.mark.parametrize(
+    "values", [[wb.SGD, wb.Adam], [*map(make_dataclass("Mask", ["cells"]), np.eye(2))]]
+)
+def test_classes_and_users_own_dataclasses_are_settings_too(values):
+    results = wb.sweep(lambda a, b: {"score": b}, {"a": values, "b": [4]})
+    assert wb.ui.sweep_curves(results, "a", "score").axes[0].lines[0].get_ydata().tolist() == [4, 4]

@@ -1,7 +1,7 @@
 """Pictures of a sweep's results."""
 
 import textwrap
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from itertools import cycle
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from workbench.networks.layers import Layer
+from workbench.training import Optimizer
 from workbench.ui.figures import COLORS, Plot, baseline_name, plain
 
 _SHORT = 9  # characters of a label that fit under a column
@@ -77,7 +79,7 @@ def _means(results: pd.DataFrame, value: str, *settings: str) -> pd.Series:
 
 def _brief(value: Any) -> str:
     """An optimiser or a layer, less the settings that are at their defaults."""
-    if not is_dataclass(value):
+    if not isinstance(value, Optimizer | Layer):
         return str(value)
     given = [(f.name, x) for f in fields(value) if (x := getattr(value, f.name)) != f.default]
     return " ".join([type(value).__name__, *(f"{name}={x}" for name, x in given)])
