@@ -16,6 +16,7 @@ import numpy as np
 from workbench.runtime.sizes import ceil_div
 from workbench.training.checks import whole
 from workbench.training.engine import Engine
+from workbench.training.optimizers import Optimizer
 
 # The host waits for the device this often, so that Stop and a new learning rate act soon.
 SLICE_SECONDS = 0.1
@@ -278,28 +279,30 @@ class Loop(Generic[ModelEngine]):
         lowest = self._position.lowest_loss
         return loss < (math.inf if lowest is None else EXPLOSION * max(lowest, job.chance_loss))
 
+    def _trial_loss(self, slot: str, batches: int, optimizer: Optimizer, job: Job) -> float:
+        """A snapshot's mean loss on the epoch's first batches. It overwrites the weights."""
+        engine = self._trained_engine()
+        engine.restore(slot)
+        engine.run(0, batches, self._position.step, optimizer)
+        return engine.collect()[0] / min(batches * job.batch_size, job.rows)
+
     def _is_data_harder(self, loss: float, job: Job) -> bool:
         """Whether weights that were good do about as badly on this data, so that none exploded."""
-        engine, batches = self._trained_engine(), min(job.batches, 16)
+        engine, still = self._trained_engine(), replace(self._settings["optimizer"], lr=0)
         engine.snapshot("on trial")
-        engine.restore(next(iter(self._snapshots)))
-        engine.run(0, batches, self._position.step, replace(self._settings["optimizer"], lr=0))
-        earlier = engine.collect()[0] / min(batches * job.batch_size, job.rows)
+        earlier = self._trial_loss(next(iter(self._snapshots)), min(job.batches, 16), still, job)
         engine.restore("on trial")
         return loss < EXPLOSION * earlier and not self._is_sound(1.25 * earlier, job)  # for noise
 
     def _recover(self, loss: float, job: Job) -> DivergenceError:
         """Goes back to the last good epoch, and says what to change."""
-        engine, optimizer = self._trained_engine(), self._settings["optimizer"]
+        optimizer = self._settings["optimizer"]
         failure = f"the loss reached {loss:.3g} in epoch {self._position.epoch + 1}"
         *older, slot = self._snapshots
-        if older:
-            # A loss is measured before its update, so no loss has yet vouched for the weights
-            # that an epoch ends with. Try them on one batch.
-            engine.restore(slot)
-            engine.run(0, 1, self._position.step, optimizer)
-            if not self._is_sound(engine.collect()[0] / min(job.batch_size, job.rows), job):
-                slot = older[0]
+        # A loss is measured before its update, so no loss has yet vouched for the weights that an
+        # epoch ends with. Try them on one batch.
+        if older and not self._is_sound(self._trial_loss(slot, 1, optimizer, job), job):
+            slot = older[0]
         self._go_back(slot)
 
         suspects = {name: value for name, value in job.amplifiers.items() if value >= 10}
